@@ -1,0 +1,166 @@
+//! An A2A agent whose tasks survive restarts. Start two on one database and they act as one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use a2a::*;
+use a2a_server::{AgentExecutor, ExecutorContext, ServiceParams, StaticAgentCard};
+use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
+use clap::Parser;
+use futures::stream::{self, BoxStream, StreamExt};
+use serde_json::json;
+
+/// `count N` streams N chunks, `ask` asks for input, and anything else is echoed.
+#[derive(Parser)]
+struct Args {
+    #[arg(long, value_name = "URL", env = "DATABASE_URL", hide_env_values = true)]
+    #[arg(default_value = "sqlite:a2a-tasks.db")]
+    database: String,
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
+    listen: String,
+    /// How long after this server dies its running tasks are failed
+    #[arg(long, value_name = "SECONDS", default_value_t = 30.0)]
+    lease: f64,
+    /// A user and their bearer token. With none, there is no authentication
+    #[arg(long = "user", value_name = "NAME:TOKEN")]
+    users: Vec<String>,
+}
+
+struct Agent;
+
+impl AgentExecutor for Agent {
+    fn execute(
+        &self,
+        ctx: ExecutorContext,
+    ) -> BoxStream<'static, Result<StreamResponse, A2AError>> {
+        Box::pin(async_stream::try_stream! {
+            let text = ctx.message.as_ref().and_then(Message::text).unwrap_or_default();
+            yield status(&ctx, TaskState::Working, None);
+            if text == "ask" {
+                yield status(&ctx, TaskState::InputRequired, Some("What shall I do?"));
+                return;
+            }
+            let artifact_id = new_artifact_id();
+            match text.strip_prefix("count ").and_then(|n| n.parse::<u32>().ok()) {
+                Some(count) => for n in 1..=count {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    yield chunk(&ctx, &artifact_id, &n.to_string(), n > 1, n == count);
+                },
+                None => yield chunk(&ctx, &artifact_id, text, false, true),
+            }
+            yield status(&ctx, TaskState::Completed, None);
+        })
+    }
+
+    fn cancel(&self, ctx: ExecutorContext) -> BoxStream<'static, Result<StreamResponse, A2AError>> {
+        stream::iter([Ok(status(&ctx, TaskState::Canceled, None))]).boxed()
+    }
+}
+
+fn status(ctx: &ExecutorContext, state: TaskState, text: Option<&str>) -> StreamResponse {
+    let (task_id, context_id) = ctx.task_info();
+    let message = text.map(|text| Message::new(Role::Agent, vec![Part::text(text)]));
+    let status = TaskStatus { state, message, timestamp: None };
+    StreamResponse::StatusUpdate(TaskStatusUpdateEvent {
+        task_id,
+        context_id,
+        status,
+        metadata: None,
+    })
+}
+
+fn chunk(ctx: &ExecutorContext, id: &str, text: &str, append: bool, last: bool) -> StreamResponse {
+    let (task_id, context_id) = ctx.task_info();
+    let artifact = Artifact {
+        artifact_id: id.to_owned(),
+        name: None,
+        description: None,
+        parts: vec![Part::text(text)],
+        metadata: None,
+        extensions: None,
+    };
+    let (append, last_chunk) = (Some(append), Some(last));
+    let update = TaskArtifactUpdateEvent {
+        task_id,
+        context_id,
+        artifact,
+        append,
+        last_chunk,
+        metadata: None,
+    };
+    StreamResponse::ArtifactUpdate(update)
+}
+
+fn user_of(users: &[(String, String)], params: &ServiceParams) -> Result<String, A2AError> {
+    let header = params.get("authorization").and_then(|values| values.first());
+    let token = header.and_then(|header| header.strip_prefix("Bearer "));
+    let user = users.iter().find(|(_, known)| Some(known.as_str()) == token);
+    user.map(|(name, _)| name.clone())
+        .ok_or_else(|| A2AError::invalid_request("a valid bearer token is required"))
+}
+
+async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
+    let users = args
+        .users
+        .iter()
+        .map(|user| user.split_once(':').map(|(name, token)| (name.into(), token.into())));
+    let users: Vec<_> = users.collect::<Option<_>>().ok_or("--user takes NAME:TOKEN")?;
+
+    let store = SqlTaskStore::connect(&args.database).await?;
+    let mut handler = ReplicaHandler::builder(Agent, store.clone())
+        .lease(Duration::try_from_secs_f64(args.lease)?)
+        .push_notifications(Default::default());
+    if !users.is_empty() {
+        handler = handler.owners(move |params, _tenant| user_of(&users, params));
+    }
+    let handler = Arc::new(handler.build());
+
+    let listener = tokio::net::TcpListener::bind(&args.listen).await?;
+    let url = format!("http://{}", listener.local_addr()?);
+    let card = serde_json::from_value(json!({
+        "name": "Counter", "description": "Counts, asks and echoes.", "version": "1.0.0",
+        "supportedInterfaces": [
+            {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"},
+            {"url": url, "protocolBinding": "HTTP+JSON", "protocolVersion": "1.0"},
+        ],
+        "capabilities": {"streaming": true, "pushNotifications": true},
+        "defaultInputModes": ["text/plain"], "defaultOutputModes": ["text/plain"], "skills": [],
+    }))?;
+    let app = a2a_server::jsonrpc::jsonrpc_router(handler.clone())
+        .merge(a2a_server::rest::rest_router(handler.clone()))
+        .merge(a2a_server::agent_card::agent_card_router(Arc::new(StaticAgentCard::new(card))));
+
+    let message =
+        json!({"message": {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "count 5"}]}});
+    let auth = if args.users.is_empty() { "" } else { " -H 'Authorization: Bearer TOKEN'" };
+    println!("Listening on {url}\n");
+    println!("curl -N {url}/message:stream -H 'A2A-Version: 1.0'{auth} --json '{message}'");
+    println!("curl {url}/tasks -H 'A2A-Version: 1.0'{auth}");
+
+    let server = tokio::spawn(axum::serve(listener, app).into_future());
+    stop_signal().await?;
+    handler.shutdown(Duration::from_secs(5)).await;
+    server.abort();
+    store.close().await;
+    Ok(())
+}
+
+async fn stop_signal() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        let mut terminate =
+            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+        tokio::select! { _ = terminate.recv() => Ok(()), stopped = tokio::signal::ctrl_c() => stopped }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
+}
+
+#[tokio::main]
+async fn main() {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    if let Err(error) = serve(Args::parse()).await {
+        eprintln!("error: {error}");
+        std::process::exit(1);
+    }
+}

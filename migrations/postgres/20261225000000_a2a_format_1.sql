@@ -1,0 +1,265 @@
+-- a2a-sql-store, format 1. docs/schema.md describes every column.
+-- Safe to run twice, since more than one migration ledger may list it.
+
+-- The lock that the store itself migrates under.
+SELECT pg_advisory_xact_lock(1630691699, 0);
+
+CREATE TABLE IF NOT EXISTS a2a_format (
+    format            bigint PRIMARY KEY,
+    oldest_compatible bigint NOT NULL
+);
+
+-- Spare room on each page, and no index on what a chunk changes, keep its update heap-only.
+CREATE TABLE IF NOT EXISTS a2a_tasks (
+    id               text COLLATE "C" PRIMARY KEY,
+    owner            text COLLATE "C",
+    context_id       text COLLATE "C" NOT NULL,
+    state            text COLLATE "C" NOT NULL,
+    status_time      text COLLATE "C" NOT NULL,
+    version          bigint NOT NULL,
+    write_id         bigint NOT NULL,
+    revision         bigint NOT NULL,
+    created_at       bigint NOT NULL,
+    updated_at       bigint NOT NULL,
+    ended_at         bigint,
+    size             bigint NOT NULL,
+    status_size      bigint NOT NULL,
+    message_count    bigint,
+    artifact_count   bigint,
+    folded_version   bigint NOT NULL,
+    listed_version   bigint NOT NULL,
+    pending_size     bigint NOT NULL,
+    events_from      bigint,
+    trim_version     bigint,
+    trim_since       bigint,
+    shard            bigint NOT NULL,
+    lease_token      bigint,
+    lease_expires_ms bigint
+) WITH (fillfactor = 80);
+
+-- `shard >= 0` always holds. Only queries meant for this index say it, so no other is given it.
+CREATE INDEX IF NOT EXISTS a2a_tasks_by_state
+    ON a2a_tasks (state, status_time, id) WHERE shard >= 0;
+CREATE INDEX IF NOT EXISTS a2a_tasks_by_owner
+    ON a2a_tasks (owner, state, status_time, id) WHERE owner IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_tasks_by_context ON a2a_tasks (context_id, status_time, id);
+CREATE INDEX IF NOT EXISTS a2a_tasks_ended ON a2a_tasks (ended_at) WHERE ended_at IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_tasks_leased ON a2a_tasks (lease_token) WHERE lease_token IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_tasks_to_trim ON a2a_tasks (trim_since) WHERE trim_since IS NOT NULL;
+
+-- JSON is text: jsonb refuses U+0000 and rewrites numbers. A body that fits a page stays on it.
+CREATE TABLE IF NOT EXISTS a2a_task_bodies (
+    task_id   text COLLATE "C" PRIMARY KEY,
+    status    text NOT NULL,
+    metadata  text,
+    history   text,
+    artifacts text
+) WITH (toast_tuple_target = 8160);
+
+CREATE TABLE IF NOT EXISTS a2a_task_changes (
+    task_id        text COLLATE "C" NOT NULL,
+    version        bigint NOT NULL,
+    write_id       bigint NOT NULL,
+    status         text,
+    metadata       text,
+    history        text,
+    artifacts      text,
+    artifact_edits text,
+    event          text,
+    PRIMARY KEY (task_id, version)
+) WITH (toast_tuple_target = 8160);
+
+CREATE TABLE IF NOT EXISTS a2a_task_labels (
+    task_id text COLLATE "C" NOT NULL,
+    key     text COLLATE "C" NOT NULL,
+    value   text COLLATE "C" NOT NULL,
+    PRIMARY KEY (task_id, key)
+);
+CREATE INDEX IF NOT EXISTS a2a_task_labels_by_value ON a2a_task_labels (key, value, task_id);
+
+CREATE TABLE IF NOT EXISTS a2a_task_counts (
+    owner text COLLATE "C" NOT NULL,
+    state text COLLATE "C" NOT NULL,
+    shard bigint NOT NULL,
+    tasks bigint NOT NULL,
+    PRIMARY KEY (owner, state, shard)
+) WITH (fillfactor = 50);
+
+CREATE TABLE IF NOT EXISTS a2a_push_configs (
+    task_id   text COLLATE "C" NOT NULL,
+    position  bigint NOT NULL,
+    config_id text NOT NULL,
+    key_id    text,
+    config    text NOT NULL,
+    PRIMARY KEY (task_id, position)
+);
+
+-- Applies a batch of planned writes in one round trip, and returns the ids of those whose task
+-- was no longer at the revision they were planned against. Callers sort the batch by id; counts
+-- are then locked in key order, so batches cannot deadlock.
+-- Plans are cached, so one made while a table was empty must not scan it.
+CREATE OR REPLACE FUNCTION a2a_apply_v1(
+    writes json, statuses text[], metadatas text[], histories text[], artifact_lists text[],
+    edit_lists text[], events text[]
+) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '1s'
+AS $$
+DECLARE
+    w record;
+    i integer := 0;
+    now_ms bigint := extract(epoch FROM clock_timestamp()) * 1000;
+    stale text[] := '{}';
+    deleted text[] := '{}';
+    tally a2a_task_counts[] := '{}';
+BEGIN
+    FOR w IN SELECT * FROM json_to_recordset(writes) AS (
+        id text, owner text, context_id text, state text, status_time text, version bigint,
+        write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
+        size bigint, status_size bigint, message_count bigint, artifact_count bigint,
+        folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
+        trim_version bigint, trim_since bigint, shard bigint, lease_token bigint,
+        action text, was_revision bigint, was_owner text, was_state text, lease_ms bigint,
+        body boolean, change boolean, trim_through bigint, labels json, push json)
+    LOOP
+        i := i + 1;
+        IF w.action = 'update' THEN
+            UPDATE a2a_tasks t SET
+                owner = w.owner, context_id = w.context_id, state = w.state,
+                status_time = w.status_time, version = w.version, write_id = w.write_id,
+                revision = w.revision, created_at = w.created_at, updated_at = w.updated_at,
+                ended_at = w.ended_at, size = w.size, status_size = w.status_size,
+                message_count = w.message_count, artifact_count = w.artifact_count,
+                folded_version = w.folded_version, listed_version = w.listed_version,
+                pending_size = w.pending_size, events_from = w.events_from,
+                trim_version = w.trim_version, trim_since = w.trim_since,
+                lease_token = w.lease_token,
+                lease_expires_ms = CASE WHEN w.lease_token IS NOT NULL
+                    THEN coalesce(now_ms + w.lease_ms, t.lease_expires_ms) END
+            WHERE t.id = w.id AND t.revision = w.was_revision;
+        ELSIF w.action = 'insert' THEN
+            INSERT INTO a2a_tasks VALUES (
+                w.id, w.owner, w.context_id, w.state, w.status_time, w.version, w.write_id,
+                w.revision, w.created_at, w.updated_at, w.ended_at, w.size, w.status_size,
+                w.message_count, w.artifact_count, w.folded_version, w.listed_version,
+                w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard,
+                w.lease_token, now_ms + w.lease_ms)
+            ON CONFLICT (id) DO NOTHING;
+        ELSE
+            PERFORM FROM a2a_tasks t WHERE t.id = w.id AND t.revision = w.was_revision FOR UPDATE;
+        END IF;
+        IF NOT FOUND THEN
+            stale := stale || w.id;
+            CONTINUE;
+        END IF;
+
+        IF w.action = 'delete' THEN
+            -- The delete trigger does the counting; this takes its locks in their turn.
+            tally := tally || ROW(w.owner, w.state, w.shard, 0)::a2a_task_counts;
+            deleted := deleted || w.id;
+            CONTINUE;
+        ELSIF w.action = 'insert' THEN
+            tally := tally || ROW(w.owner, w.state, w.shard, 1)::a2a_task_counts;
+        ELSIF w.state <> w.was_state OR w.owner IS DISTINCT FROM w.was_owner THEN
+            tally := tally || ROW(w.was_owner, w.was_state, w.shard, -1)::a2a_task_counts
+                           || ROW(w.owner, w.state, w.shard, 1)::a2a_task_counts;
+        END IF;
+
+        IF w.trim_through IS NOT NULL THEN
+            DELETE FROM a2a_task_changes c WHERE c.task_id = w.id AND c.version <= w.trim_through;
+        END IF;
+        IF w.body THEN
+            INSERT INTO a2a_task_bodies
+            VALUES (w.id, statuses[i], metadatas[i], histories[i], artifact_lists[i])
+            ON CONFLICT (task_id) DO UPDATE SET
+                status = excluded.status, metadata = excluded.metadata,
+                history = excluded.history, artifacts = excluded.artifacts;
+            IF w.change THEN
+                INSERT INTO a2a_task_changes (task_id, version, write_id, event)
+                VALUES (w.id, w.version, w.write_id, events[i]);
+            END IF;
+        ELSIF w.change THEN
+            INSERT INTO a2a_task_changes VALUES (
+                w.id, w.version, w.write_id, statuses[i], metadatas[i], histories[i],
+                artifact_lists[i], edit_lists[i], events[i]);
+        END IF;
+        IF w.labels IS NOT NULL THEN
+            DELETE FROM a2a_task_labels l
+            WHERE l.task_id = w.id AND (l.key, l.value) NOT IN (SELECT * FROM json_each_text(w.labels));
+            INSERT INTO a2a_task_labels SELECT w.id, l.key, l.value FROM json_each_text(w.labels) l
+            ON CONFLICT DO NOTHING;
+        END IF;
+        IF w.push IS NOT NULL THEN
+            DELETE FROM a2a_push_configs p WHERE p.task_id = w.id;
+            INSERT INTO a2a_push_configs
+            SELECT w.id, p.n - 1, p.item ->> 'config_id', p.item ->> 'key_id', p.item ->> 'config'
+            FROM json_array_elements(w.push) WITH ORDINALITY p (item, n);
+        END IF;
+    END LOOP;
+
+    -- A task counts once under the owner '', which stands for all tasks, and once under its own.
+    IF cardinality(tally) > 0 THEN
+        INSERT INTO a2a_task_counts AS c
+        SELECT o.owner, t.state, t.shard, sum(t.tasks)
+        FROM unnest(tally) t, LATERAL (VALUES (''), (t.owner)) o (owner)
+        WHERE o.owner IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+        ON CONFLICT (owner, state, shard) DO UPDATE SET tasks = c.tasks + excluded.tasks;
+    END IF;
+    IF cardinality(deleted) > 0 THEN
+        DELETE FROM a2a_tasks t WHERE t.id = ANY (deleted);
+    END IF;
+    RETURN stale;
+END
+$$;
+
+-- Also makes a DELETE typed by hand safe, whatever that session's search_path is.
+CREATE OR REPLACE FUNCTION a2a_task_deleted_v1() RETURNS trigger LANGUAGE plpgsql
+SET search_path = pg_catalog SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    PERFORM set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true);
+    DELETE FROM a2a_task_bodies WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_changes WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_labels WHERE task_id = OLD.id;
+    DELETE FROM a2a_push_configs WHERE task_id = OLD.id;
+    UPDATE a2a_task_counts SET tasks = tasks - 1
+    WHERE owner IN ('', OLD.owner) AND state = OLD.state AND shard = OLD.shard;
+    DELETE FROM a2a_task_counts WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM a2a_task_counts WHERE owner IN ('', OLD.owner) AND tasks = 0
+        FOR UPDATE SKIP LOCKED));
+    RETURN NULL;
+END
+$$;
+CREATE OR REPLACE TRIGGER a2a_task_deleted AFTER DELETE ON a2a_tasks
+FOR EACH ROW EXECUTE FUNCTION a2a_task_deleted_v1();
+
+-- Finished tasks as A2A 1.0 JSON. The only changes that can be pending on one are a new status
+-- and appended messages or artifacts, so joining text is enough.
+CREATE OR REPLACE VIEW a2a_finished_tasks AS
+SELECT t.id, t.owner, t.context_id, t.state,
+       to_timestamp(t.created_at / 1e9) AS created_at,
+       to_timestamp(t.ended_at / 1e9) AS ended_at,
+       ('{"id":' || to_json(t.id) || ',"contextId":' || to_json(t.context_id)
+       || ',"status":' || coalesce((
+           SELECT c.status FROM a2a_task_changes c
+           WHERE c.task_id = t.id AND c.version > t.folded_version AND c.status IS NOT NULL
+           ORDER BY c.version DESC LIMIT 1), b.status)
+       || CASE WHEN t.artifact_count IS NULL THEN '' ELSE ',"artifacts":[' || coalesce((
+           SELECT string_agg(substr(list, 2, length(list) - 2), ',' ORDER BY version) FROM (
+               SELECT 0 AS version, b.artifacts AS list
+               UNION ALL
+               SELECT c.version, c.artifacts FROM a2a_task_changes c
+               WHERE c.task_id = t.id AND c.version > t.folded_version) lists
+           WHERE list <> '[]'), '') || ']' END
+       || CASE WHEN t.message_count IS NULL THEN '' ELSE ',"history":[' || coalesce((
+           SELECT string_agg(substr(list, 2, length(list) - 2), ',' ORDER BY version) FROM (
+               SELECT 0 AS version, b.history AS list
+               UNION ALL
+               SELECT c.version, c.history FROM a2a_task_changes c
+               WHERE c.task_id = t.id AND c.version > t.folded_version) lists
+           WHERE list <> '[]'), '') || ']' END
+       || coalesce(',"metadata":' || b.metadata, '') || '}')::json AS task
+FROM a2a_tasks t JOIN a2a_task_bodies b ON b.task_id = t.id
+WHERE t.ended_at IS NOT NULL;
+
+INSERT INTO a2a_format VALUES (1, 1) ON CONFLICT DO NOTHING;

@@ -1,0 +1,118 @@
+//! The official SDK's `TaskStore` and `PushConfigStore`.
+
+use a2a::{
+    A2AError, ListTasksRequest, ListTasksResponse, Task, TaskPushNotificationConfig, TaskState,
+    error_code,
+};
+use a2a_server::pagination::resolve_page_size;
+use a2a_server::task_store::TaskVersion;
+use a2a_server::{PushConfigStore, TaskStore};
+use async_trait::async_trait;
+
+use crate::write::{Expect, Op};
+use crate::{Error, SqlPushConfigStore, SqlTaskStore, TaskQuery};
+
+/// Versions and error codes are those of the SDK's `InMemoryTaskStore`.
+///
+/// `update` carries no expected version, so the last writer wins; see
+/// [`SqlTaskStore::compare_and_swap`]. The SDK's handler creates a task again when `update` finds
+/// none, so one that is deleted under a running agent comes back, unless a
+/// [`ReplicaHandler`](crate::ReplicaHandler) runs it.
+#[async_trait]
+impl TaskStore for SqlTaskStore {
+    async fn create(&self, task: Task) -> Result<TaskVersion, A2AError> {
+        Ok(self.submit("create", self.write_task(task, Op::Create)).await?.version())
+    }
+
+    async fn update(&self, task: Task) -> Result<TaskVersion, A2AError> {
+        let write = self.write_task(task, |task| Op::Update(task, Expect::Any));
+        Ok(self.submit("update", write).await?.version())
+    }
+
+    async fn get(&self, task_id: &str) -> Result<Option<Task>, A2AError> {
+        Ok(self.read(task_id).await?.map(|stored| stored.task))
+    }
+
+    async fn list(&self, request: &ListTasksRequest) -> Result<ListTasksResponse, A2AError> {
+        let page_size = resolve_page_size(request.page_size);
+        let mut query = TaskQuery::new()
+            .states(request.status.clone().filter(|state| *state != TaskState::Unspecified))
+            .sdk_history_length(request.history_length)
+            .page_size(page_size)
+            .page_token(request.page_token.clone().unwrap_or_default())
+            .include_artifacts(request.include_artifacts == Some(true));
+        if let Some(context_id) = request.context_id.as_ref().filter(|id| !id.is_empty()) {
+            query = query.context(context_id);
+        }
+        if let Some(time) = request.status_timestamp_after {
+            query = query.status_since(time);
+        }
+        let page = self.page(&query).await?;
+        Ok(ListTasksResponse {
+            tasks: page.items,
+            next_page_token: page.next_page_token.unwrap_or_default(),
+            page_size: page_size as i32,
+            total_size: page.total.try_into().unwrap_or(i32::MAX),
+        })
+    }
+
+    async fn begin_cancel(&self, task_id: &str) -> Result<Task, A2AError> {
+        Ok(self.cancel(task_id).await?)
+    }
+}
+
+#[async_trait]
+impl PushConfigStore for SqlPushConfigStore {
+    async fn save(
+        &self,
+        config: TaskPushNotificationConfig,
+    ) -> Result<TaskPushNotificationConfig, A2AError> {
+        Ok(self.save_config(config).await?)
+    }
+
+    async fn get(&self, task_id: &str, config_id: &str) -> Result<TaskPushNotificationConfig, A2AError> {
+        let configs = self.read_configs(task_id, Some(config_id)).await?;
+        configs.into_iter().next().ok_or_else(|| {
+            let message = format!("push notification config not found: {config_id}");
+            A2AError::new(error_code::TASK_NOT_FOUND, message)
+        })
+    }
+
+    async fn list(&self, task_id: &str) -> Result<Vec<TaskPushNotificationConfig>, A2AError> {
+        Ok(self.read_configs(task_id, None).await?)
+    }
+
+    async fn delete(&self, task_id: &str, config_id: &str) -> Result<(), A2AError> {
+        Ok(self.delete_configs(task_id, Some(config_id)).await?)
+    }
+
+    async fn delete_all(&self, task_id: &str) -> Result<(), A2AError> {
+        Ok(self.delete_configs(task_id, None).await?)
+    }
+}
+
+/// The SDK sends a store's error to the client as it is, so what concerns the database is logged
+/// here and replaced by a generic message.
+impl From<Error> for A2AError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NotFound { id } => Self::task_not_found(&id),
+            Error::NotCancelable { id, .. } => Self::task_not_cancelable(&id),
+            Error::Invalid(reason) => Self::invalid_params(reason),
+            Error::Terminal { .. } | Error::Conflict { .. } => Self::invalid_request(error.to_string()),
+            error => Self::internal(error.into_client_message()),
+        }
+    }
+}
+
+impl Error {
+    /// Logs a failure that is not the client's doing, and returns what the client may be told.
+    pub(super) fn into_client_message(self) -> String {
+        tracing::error!(error = %self, "the task store failed");
+        match self {
+            Self::Capacity { .. } | Self::Lagged { .. } => self.to_string(),
+            _ if self.is_transient() => "The task store is unavailable; try again later".to_owned(),
+            _ => "Internal error".to_owned(),
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The difference between two snapshots of a task, and applying it again.
+
+use std::borrow::Cow;
+
+use a2a::{Artifact, Message, Part, Task, TaskStatus};
+use serde::{Deserialize, Serialize};
+
+use super::equal::{Same, common_prefix, same_header};
+use super::limits::Inspection;
+use super::{Metadata, json_size, key_size, to_json};
+use crate::db::rows::{Head, Texts};
+use crate::error::Result;
+
+/// What one write changes, borrowed from its input.
+#[derive(Default)]
+pub(crate) struct Delta<'a> {
+    pub status: Option<&'a TaskStatus>,
+    pub metadata: Option<&'a Metadata>,
+    pub messages: &'a [Message],
+    pub artifacts: &'a [Artifact],
+    edits: Vec<ArtifactEdit<'a>>,
+    /// What `metadata` and `edits` overwrite, which the task's size loses.
+    old_metadata: Option<&'a Metadata>,
+    old_artifacts: &'a [Artifact],
+}
+
+/// Keeps the first `keep` parts of an artifact and puts `parts` after them.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ArtifactEdit<'a> {
+    index: usize,
+    keep: usize,
+    parts: Cow<'a, [Part]>,
+    /// The artifact's other fields, if any of them changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    header: Option<Artifact>,
+}
+
+/// A delta, checked and encoded.
+pub(crate) struct EncodedDelta {
+    pub texts: Texts,
+    /// How much the task's JSON grows.
+    pub growth: i64,
+    pub weight: usize,
+}
+
+impl<'a> Delta<'a> {
+    /// `None` if `new` does more than a delta can say, such as editing or dropping a message.
+    pub fn between(old: &'a Task, new: &'a Task) -> Option<Self> {
+        let Task { id: _, context_id, status, artifacts, history, metadata } = new;
+        let (kept_messages, messages) = split_appended(&old.history, history)?;
+        let (kept_artifacts, artifacts) = split_appended(&old.artifacts, artifacts)?;
+        if *context_id != old.context_id
+            || !old.history.as_deref().unwrap_or_default().same(kept_messages)
+            || (metadata.is_none() && old.metadata.is_some())
+        {
+            return None;
+        }
+        let old_artifacts = old.artifacts.as_deref().unwrap_or_default();
+        let pairs = old_artifacts.iter().zip(kept_artifacts).enumerate();
+        Some(Self {
+            status: (!old.status.same(status)).then_some(status),
+            metadata: metadata.as_ref().filter(|_| !old.metadata.same(metadata)),
+            messages,
+            artifacts,
+            edits: pairs.filter_map(|(index, (old, new))| ArtifactEdit::between(index, old, new)).collect(),
+            old_metadata: old.metadata.as_ref(),
+            old_artifacts,
+        })
+    }
+
+    /// Whether a list without artifacts would see this change.
+    pub fn is_listed(&self) -> bool {
+        self.status.is_some() || self.metadata.is_some() || !self.messages.is_empty()
+    }
+
+    pub fn encode(&self, before: &Head) -> Result<EncodedDelta> {
+        let weight = self.inspect()?;
+        let texts = Texts {
+            status: self.status.map(to_json).transpose()?,
+            metadata: self.metadata.map(to_json).transpose()?,
+            history: list_to_json(self.messages)?,
+            artifacts: list_to_json(self.artifacts)?,
+            artifact_edits: list_to_json(&self.edits)?,
+        };
+        let mut growth = appended_size("history", &texts.history, before.message_count)
+            + appended_size("artifacts", &texts.artifacts, before.artifact_count);
+        if let Some(status) = &texts.status {
+            growth += status.len() as i64 - before.status_size;
+        }
+        if let Some(metadata) = &texts.metadata {
+            let old = self.old_metadata.map_or(Ok(-key_size("metadata")), json_size)?;
+            growth += metadata.len() as i64 - old;
+        }
+        for edit in &self.edits {
+            growth += edit.growth(&self.old_artifacts[edit.index])?;
+        }
+        Ok(EncodedDelta { texts, growth, weight })
+    }
+
+    fn inspect(&self) -> Result<usize> {
+        let mut inspection = Inspection::default();
+        self.status.iter().try_for_each(|status| inspection.status(status))?;
+        inspection.task_metadata(self.metadata)?;
+        inspection.history(self.messages)?;
+        let headers = self.edits.iter().filter_map(|edit| edit.header.as_ref());
+        headers.chain(self.artifacts).try_for_each(|artifact| inspection.artifact(artifact))?;
+        self.edits.iter().try_for_each(|edit| inspection.artifact_parts(&edit.parts))?;
+        Ok(inspection.weight)
+    }
+}
+
+/// Splits `new` at the length of `old`, unless it is shorter or has only turned from absent to empty.
+fn split_appended<'a, T>(old: &Option<Vec<T>>, new: &'a Option<Vec<T>>) -> Option<(&'a [T], &'a [T])> {
+    match (old, new) {
+        (None, None) => Some((&[], &[])),
+        (None, Some(new)) if !new.is_empty() => Some((&[], new)),
+        (Some(old), Some(new)) => new.split_at_checked(old.len()),
+        _ => None,
+    }
+}
+
+fn list_to_json<T: Serialize>(items: &[T]) -> Result<Option<String>> {
+    (!items.is_empty()).then(|| to_json(items)).transpose()
+}
+
+/// What appending the JSON array `list` adds to a field that has `count` items.
+fn appended_size(field: &str, list: &Option<String>, count: Option<i64>) -> i64 {
+    let Some(size) = list.as_ref().map(|list| list.len() as i64) else {
+        return 0;
+    };
+    match count {
+        None => size + key_size(field),
+        Some(0) => size - 2,
+        Some(_) => size - 1,
+    }
+}
+
+impl<'a> ArtifactEdit<'a> {
+    fn between(index: usize, old: &Artifact, new: &'a Artifact) -> Option<Self> {
+        let keep = common_prefix(&old.parts, &new.parts);
+        let header = (!same_header(old, new)).then(|| header_of(new));
+        let changed = header.is_some() || keep < old.parts.len().max(new.parts.len());
+        changed.then(|| Self { index, keep, parts: Cow::Borrowed(&new.parts[keep..]), header })
+    }
+
+    fn growth(&self, old: &Artifact) -> Result<i64> {
+        // A run of parts is its array without the brackets, and a comma if others come before it.
+        let run_size = |parts: &[Part]| -> Result<i64> {
+            Ok(json_size(parts)? - 2 + i64::from(self.keep > 0 && !parts.is_empty()))
+        };
+        let header = match &self.header {
+            Some(header) => json_size(header)? - json_size(&header_of(old))?,
+            None => 0,
+        };
+        Ok(header + run_size(&self.parts)? - run_size(&old.parts[self.keep..])?)
+    }
+
+    fn apply(self, artifacts: &mut [Artifact]) -> Option<()> {
+        let artifact = artifacts.get_mut(self.index).filter(|it| it.parts.len() >= self.keep)?;
+        let mut parts = std::mem::take(&mut artifact.parts);
+        parts.truncate(self.keep);
+        parts.extend(self.parts.into_owned());
+        if let Some(header) = self.header {
+            *artifact = header;
+        }
+        artifact.parts = parts;
+        Some(())
+    }
+}
+
+fn header_of(artifact: &Artifact) -> Artifact {
+    Artifact {
+        artifact_id: artifact.artifact_id.clone(),
+        name: artifact.name.clone(),
+        description: artifact.description.clone(),
+        parts: Vec::new(),
+        metadata: artifact.metadata.clone(),
+        extensions: artifact.extensions.clone(),
+    }
+}
+
+/// A change row as it is read back: an array of these fields, in this order.
+#[derive(Deserialize)]
+pub(crate) struct Change {
+    pub version: i64,
+    status: Option<TaskStatus>,
+    metadata: Option<Metadata>,
+    messages: Option<Vec<Message>>,
+    artifacts: Option<Vec<Artifact>>,
+    edits: Option<Vec<ArtifactEdit<'static>>>,
+}
+
+impl Change {
+    /// `None` if it edits an artifact or a part that the task does not have.
+    pub fn apply(self, task: &mut Task) -> Option<()> {
+        if let Some(status) = self.status {
+            task.status = status;
+        }
+        if self.metadata.is_some() {
+            task.metadata = self.metadata;
+        }
+        if let Some(messages) = self.messages {
+            task.history.get_or_insert_default().extend(messages);
+        }
+        for edit in self.edits.into_iter().flatten() {
+            edit.apply(task.artifacts.as_mut()?)?;
+        }
+        if let Some(artifacts) = self.artifacts {
+            task.artifacts.get_or_insert_default().extend(artifacts);
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,73 @@
+//! A task as stored text: what may be stored, how it is encoded, and how two snapshots differ.
+
+pub(crate) mod clock;
+mod delta;
+mod equal;
+pub(crate) mod limits;
+
+use std::collections::HashMap;
+
+use a2a::Task;
+use serde::Serialize;
+use serde_json::Value;
+
+pub(crate) use self::delta::{Change, Delta};
+use self::limits::Inspection;
+use crate::db::rows::{Labels, Texts};
+use crate::error::{Error, Result};
+
+pub(crate) type Metadata = HashMap<String, Value>;
+
+/// A whole task, checked and encoded.
+pub(crate) struct Body {
+    pub texts: Texts,
+    /// The length of the task as compact A2A JSON.
+    pub size: i64,
+    /// About how much memory the task takes.
+    pub weight: usize,
+}
+
+impl Body {
+    pub fn encode(task: &Task) -> Result<Self> {
+        let mut inspection = Inspection::default();
+        inspection.task(task)?;
+        let texts = Texts {
+            status: Some(to_json(&task.status)?),
+            metadata: task.metadata.as_ref().map(to_json).transpose()?,
+            history: task.history.as_ref().map(to_json).transpose()?,
+            artifacts: task.artifacts.as_ref().map(to_json).transpose()?,
+            artifact_edits: None,
+        };
+        let key = |name, text: &Option<String>| text.as_ref().map_or(0, |_| key_size(name));
+        let size = r#"{"id":,"contextId":,"status":}"#.len() as i64
+            + json_size(&task.id)?
+            + json_size(&task.context_id)?
+            + key("metadata", &texts.metadata)
+            + key("history", &texts.history)
+            + key("artifacts", &texts.artifacts)
+            + texts.len() as i64;
+        Ok(Self { texts, size, weight: inspection.weight })
+    }
+}
+
+pub(crate) fn labels(metadata: Option<&Metadata>) -> Labels {
+    let strings = metadata.into_iter().flatten().filter_map(|(key, value)| Some((key, value.as_str()?)));
+    strings
+        .filter(|(key, value)| limits::is_key(key) && limits::is_key(value))
+        .map(|(key, value)| (key.clone(), value.to_owned()))
+        .collect()
+}
+
+pub(crate) fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String> {
+    serde_json::to_string(value)
+        .map_err(|cause| Error::Invalid(format!("it cannot be written as JSON: {cause}")))
+}
+
+fn json_size<T: Serialize + ?Sized>(value: &T) -> Result<i64> {
+    Ok(to_json(value)?.len() as i64)
+}
+
+/// The length of `,"name":`.
+fn key_size(name: &str) -> i64 {
+    name.len() as i64 + 4
+}

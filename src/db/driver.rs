@@ -1,0 +1,202 @@
+//! The seam between the store and a database.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use sqlx::SqlStr;
+use sqlx::migrate::Migrator;
+
+use super::rows::Mutation;
+use crate::error::{DatabaseError, Error, Fault, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+/// The options that reach this level.
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub max_connections: usize,
+    pub timeout: Duration,
+    pub attempt_timeout: Duration,
+    pub connect_timeout: Duration,
+    pub schema: Option<String>,
+    pub relaxed_durability: bool,
+    pub migrate: bool,
+    pub read_only: bool,
+}
+
+/// How a store's connections are shared out.
+pub(crate) struct PoolSize {
+    pub readers: usize,
+    /// With none, writes take a reader's connection.
+    pub writers: usize,
+    /// How many batches may be in flight at once.
+    pub lanes: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Arg<'a> {
+    Int(i64),
+    Text(&'a str),
+    Texts(&'a [String]),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Begin {
+    Write,
+    Snapshot,
+}
+
+#[async_trait]
+pub(crate) trait Driver: Send + Sync {
+    fn dialect(&self) -> Dialect;
+
+    /// Where the database is, without credentials.
+    fn location(&self) -> String;
+
+    fn pool_size(&self, max_connections: usize) -> PoolSize;
+
+    /// Whether connections come from the application's pool, and go back to it after each use.
+    fn borrows_connections(&self) -> bool;
+
+    async fn connect(&self) -> Result<Box<dyn Connection>>;
+
+    /// Payloads sent by `Statement::Notify`, until the connection is lost.
+    async fn listen(&self) -> Result<BoxStream<'static, String>> {
+        Ok(Box::pin(futures::stream::pending()))
+    }
+
+    async fn close(&self) {}
+}
+
+#[async_trait]
+pub(crate) trait Connection: Send {
+    async fn fetch(&mut self, sql: SqlStr, args: &[Arg<'_>]) -> Result<Vec<Row>>;
+
+    async fn begin(&mut self, kind: Begin) -> Result<()>;
+
+    /// Runs SQL that takes no arguments, without preparing it.
+    async fn execute(&mut self, sql: &'static str) -> Result<()>;
+
+    /// Applies mutations, which are sorted by id, and returns the ids of the stale ones.
+    /// Outside a transaction, it commits them too.
+    async fn apply(&mut self, batch: &[&Mutation], in_transaction: bool) -> Result<Vec<String>>;
+
+    /// Checks and sets whatever belongs to the database as a whole, once it is known to be ours.
+    async fn adopt(&mut self) -> Result<()>;
+
+    /// Records migrations up to `baseline` as applied and runs the rest, in one transaction that
+    /// excludes other migrators, so that a crash leaves nothing half made.
+    async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()>;
+
+    async fn close(self: Box<Self>);
+
+    /// Lets go of a connection whose state is unknown.
+    fn abandon(self: Box<Self>);
+}
+
+/// A connection that is the store's own, or on loan from the application's pool.
+pub(super) enum Held<DB: sqlx::Database> {
+    Own(DB::Connection),
+    Borrowed(sqlx::pool::PoolConnection<DB>),
+}
+
+impl<DB: sqlx::Database> Held<DB> {
+    pub fn get(&mut self) -> &mut DB::Connection {
+        match self {
+            Self::Own(connection) => connection,
+            Self::Borrowed(connection) => connection,
+        }
+    }
+
+    pub async fn close(self) {
+        if let Self::Own(connection) = self
+            && let Err(error) = sqlx::Connection::close(connection).await
+        {
+            tracing::debug!(%error, "a connection did not close cleanly");
+        }
+    }
+}
+
+pub(super) trait Columns: Send + Sync {
+    fn int(&self, index: usize) -> Result<Option<i64>, sqlx::Error>;
+    fn text(&self, index: usize) -> Result<Option<&str>, sqlx::Error>;
+}
+
+impl<R> Columns for R
+where
+    R: sqlx::Row,
+    usize: sqlx::ColumnIndex<R>,
+    for<'r> i64: sqlx::Decode<'r, R::Database> + sqlx::Type<R::Database>,
+    for<'r> &'r str: sqlx::Decode<'r, R::Database> + sqlx::Type<R::Database>,
+{
+    fn int(&self, index: usize) -> Result<Option<i64>, sqlx::Error> {
+        self.try_get(index)
+    }
+
+    fn text(&self, index: usize) -> Result<Option<&str>, sqlx::Error> {
+        self.try_get(index)
+    }
+}
+
+/// A row from either database. Every column we read is a 64-bit integer or text.
+pub(crate) struct Row(Box<dyn Columns>);
+
+impl Row {
+    pub(super) fn new(columns: impl Columns + 'static) -> Self {
+        Self(Box::new(columns))
+    }
+
+    pub fn optional_int(&self, index: usize) -> Result<Option<i64>> {
+        self.0.int(index).map_err(unreadable)
+    }
+
+    pub fn optional_text(&self, index: usize) -> Result<Option<&str>> {
+        self.0.text(index).map_err(unreadable)
+    }
+
+    pub fn int(&self, index: usize) -> Result<i64> {
+        self.optional_int(index)?.ok_or_else(|| null_column(index))
+    }
+
+    pub fn text(&self, index: usize) -> Result<&str> {
+        self.optional_text(index)?.ok_or_else(|| null_column(index))
+    }
+
+    /// The answer to a statement that returns one number, or zero if it returned nothing.
+    pub fn number(rows: &[Self]) -> Result<i64> {
+        let number = rows.first().map(|row| row.optional_int(0)).transpose()?;
+        Ok(number.flatten().unwrap_or(0))
+    }
+}
+
+fn null_column(index: usize) -> Error {
+    unreadable(format_args!("column {index} is null"))
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    DatabaseError::new(Fault::Refused, cause.to_string()).into()
+}
+
+/// Sorts a driver's error, given what the database's own codes mean.
+pub(super) fn classify(error: &sqlx::Error, fault_of_code: fn(&str) -> Fault) -> Error {
+    let (fault, message) = match error {
+        sqlx::Error::Database(reported) => {
+            let code = reported.code().map(String::from);
+            let fault = code.as_deref().map_or(Fault::Refused, fault_of_code);
+            return DatabaseError::new(fault, reported.message()).with_code(code).into();
+        }
+        sqlx::Error::PoolClosed => return Error::Closed,
+        sqlx::Error::PoolTimedOut => (Fault::Busy, error.to_string()),
+        sqlx::Error::Io(_)
+        | sqlx::Error::Tls(_)
+        | sqlx::Error::Protocol(_)
+        | sqlx::Error::WorkerCrashed => (Fault::Lost, error.to_string()),
+        _ => (Fault::Refused, error.to_string()),
+    };
+    DatabaseError::new(fault, message).into()
+}

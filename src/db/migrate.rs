@@ -1,0 +1,175 @@
+//! The embedded migrations, and the format marker that says which have run.
+
+use std::sync::Arc;
+
+use sqlx::SqlSafeStr;
+use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
+use tokio::time::Instant;
+
+use super::sql::Statement;
+use super::{Backoff, Database, Dialect, Fetch, Row, Session};
+use crate::error::{Error, Fault, Result};
+
+/// The format that this version reads and writes.
+pub(crate) const FORMAT: i64 = 1;
+
+const LEDGER: &str = "a2a_migrations";
+
+/// One of the files in `migrations/`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Migration {
+    /// The timestamp that starts its file name.
+    pub version: i64,
+    /// The rest of its file name, as `sqlx migrate` shows it.
+    pub description: &'static str,
+    /// The format that it leaves the database in.
+    pub format: i64,
+    /// Its SQL.
+    pub sql: &'static str,
+}
+
+impl Migration {
+    /// Every migration for the kind of database that `url` names, oldest first. It does not connect.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if `url` is neither a SQLite nor a Postgres URL.
+    pub fn all(url: &str) -> Result<Vec<Self>> {
+        super::url::dialect(url).map(migrations)
+    }
+}
+
+fn migrations(dialect: Dialect) -> Vec<Migration> {
+    let sql = match dialect {
+        Dialect::Sqlite => include_str!("../../migrations/sqlite/20261225000000_a2a_format_1.sql"),
+        Dialect::Postgres => {
+            include_str!("../../migrations/postgres/20261225000000_a2a_format_1.sql")
+        }
+    };
+    vec![Migration {
+        version: 20_261_225_000_000,
+        description: "a2a format 1",
+        format: 1,
+        sql,
+    }]
+}
+
+impl Database {
+    /// Makes sure that the schema is one we can use, migrating if that is allowed.
+    pub async fn prepare(self: &Arc<Self>) -> Result<()> {
+        let deadline = Instant::now() + self.settings.timeout;
+        let mut backoff = Backoff::default();
+        loop {
+            match self.prepare_once().await {
+                // Others starting at the same moment are worth waiting for; a dead server is not.
+                Err(error) if matches!(error.fault(), Some(Fault::Busy | Fault::Locked)) => {
+                    let next = backoff.next();
+                    if next > deadline {
+                        return Err(error);
+                    }
+                    tokio::time::sleep_until(next).await;
+                }
+                done => return done,
+            }
+        }
+    }
+
+    async fn prepare_once(self: &Arc<Self>) -> Result<()> {
+        let mut session = self.writer().await?;
+        let format = usable_format(&mut session).await?;
+        if format < FORMAT && !self.settings.migrate {
+            return Err(Error::Schema(format!(
+                "{} has {}, and migration is off; run `a2a-store migrate` or `sqlx migrate run`, \
+                 or connect once with migration on",
+                self.driver.location(),
+                match format {
+                    0 => "no a2a-sql-store tables".to_owned(),
+                    _ => format!("format {format} where this version needs {FORMAT}"),
+                },
+            )));
+        }
+        if !self.settings.read_only {
+            session.run(|connection| connection.adopt()).await?;
+        }
+        drop(session);
+        if format < FORMAT {
+            self.migrate(format).await?;
+        }
+        Ok(())
+    }
+
+    async fn migrate(self: &Arc<Self>, stored_format: i64) -> Result<()> {
+        let all = migrations(self.dialect());
+        // The marker is the authority: the files may have run under another ledger.
+        let applied = all.iter().filter(|step| step.format <= stored_format);
+        let baseline = applied.map(|step| step.version).max().unwrap_or(0);
+        let migrator = migrator(&all);
+        let mut session = Session::dedicated(self).await?;
+        let migrated = session.run(|connection| connection.migrate(&migrator, baseline)).await;
+        if let Err(Error::Database(cause)) = migrated {
+            return Err(Error::Schema(format!(
+                "the migration failed and was rolled back: {cause}; if this user may not create \
+                 tables, run `a2a-store migrate` as one that may"
+            )));
+        }
+        migrated?;
+        if usable_format(&mut session).await? < FORMAT {
+            return Err(Error::Schema(format!(
+                "{LEDGER} lists migrations whose tables are gone; restore the tables, or drop \
+                 {LEDGER} to start afresh"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The stored format, zero if there is none, or an error if it is too new for this version.
+    pub async fn format(self: &Arc<Self>) -> Result<i64> {
+        usable_format(&mut self.reader().await?).await
+    }
+}
+
+async fn usable_format(session: &mut Session) -> Result<i64> {
+    if Row::number(&session.fetch(Statement::HasFormat.into(), &[]).await?)? == 0 {
+        return Ok(0);
+    }
+    let rows = session.fetch(Statement::Format.into(), &[]).await?;
+    let Some(marker) = rows.first() else {
+        return Ok(0);
+    };
+    let (format, oldest_compatible) = (marker.int(0)?, marker.int(1)?);
+    if oldest_compatible > FORMAT {
+        return Err(Error::Schema(format!(
+            "the database is at format {format}, which is too new for this version of \
+             a2a-sql-store (format {FORMAT}); upgrade a2a-sql-store"
+        )));
+    }
+    Ok(format)
+}
+
+fn migrator(migrations: &[Migration]) -> Migrator {
+    let steps = migrations.iter().map(|step| {
+        let (description, sql) = (step.description.into(), step.sql.into_sql_str());
+        sqlx::migrate::Migration::new(step.version, description, MigrationType::Simple, sql, false)
+    });
+    let mut migrator = Migrator::with_migrations(steps.collect());
+    migrator.set_locking(false).set_ignore_missing(true).dangerous_set_table_name(LEDGER);
+    migrator
+}
+
+/// `run_direct` is what `Migrator::run` and `skip` call; their own futures are not `Send` here.
+pub(super) async fn run(
+    migrator: &Migrator,
+    baseline: i64,
+    connection: &mut impl Migrate,
+    failed: fn(sqlx::Error) -> Error,
+) -> Result<()> {
+    let explain = |error| match error {
+        MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) => failed(cause),
+        other => Error::Schema(format!("{LEDGER} does not match this version's migrations: {other}")),
+    };
+    if baseline > 0 {
+        migrator.run_direct(Some(baseline), connection, true).await.map_err(explain)?;
+    }
+    migrator.run_direct(None, connection, false).await.map_err(explain)
+}

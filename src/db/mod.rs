@@ -1,0 +1,175 @@
+//! SQL and connection care. No rule about tasks lives at this level.
+
+mod driver;
+mod migrate;
+mod pool;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
+pub(crate) mod rows;
+mod session;
+pub(crate) mod sql;
+#[cfg(feature = "sqlite")]
+pub(crate) mod sqlite;
+pub(crate) mod url;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+
+pub(crate) use self::driver::{Arg, Begin, Dialect, Driver, Row, Settings};
+pub use self::migrate::Migration;
+use self::pool::Pool;
+pub(crate) use self::session::Session;
+use self::sql::{Sql, Statements};
+use crate::error::{DatabaseError, Error, Fault, Result};
+
+/// One database, and the connections that this store holds to it.
+pub(crate) struct Database {
+    pub driver: Arc<dyn Driver>,
+    pub settings: Settings,
+    pub statements_run: AtomicU64,
+    pub retries: AtomicU64,
+    statements: Statements,
+    readers: Arc<Pool>,
+    /// Kept apart where the size allows, so that a crowd of reads cannot hold up a commit.
+    writers: Arc<Pool>,
+}
+
+/// Something that runs statements: the pool, with retries, or one open session.
+#[async_trait]
+pub(crate) trait Fetch: Send {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>>;
+}
+
+impl Database {
+    pub fn new(driver: Arc<dyn Driver>, settings: Settings) -> Arc<Self> {
+        let size = driver.pool_size(settings.max_connections);
+        let readers = Pool::new(size.readers);
+        let writers = match size.writers {
+            0 => readers.clone(),
+            writers => Pool::new(writers),
+        };
+        Arc::new(Self {
+            statements: Statements::new(driver.dialect()),
+            statements_run: AtomicU64::new(0),
+            retries: AtomicU64::new(0),
+            driver,
+            settings,
+            readers,
+            writers,
+        })
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.driver.dialect()
+    }
+
+    pub async fn reader(self: &Arc<Self>) -> Result<Session> {
+        Session::pooled(self, &self.readers).await
+    }
+
+    pub async fn writer(self: &Arc<Self>) -> Result<Session> {
+        Session::pooled(self, &self.writers).await
+    }
+
+    /// A consistent view for long work, on a connection of its own.
+    pub async fn snapshot(self: &Arc<Self>) -> Result<Session> {
+        if self.readers.is_closed() {
+            return Err(Error::Closed);
+        }
+        let mut session = Session::dedicated(self).await?;
+        session.begin(Begin::Snapshot).await?;
+        Ok(session)
+    }
+
+    /// Connections open, and connections in use.
+    pub fn connections(&self) -> (usize, usize) {
+        let (mut open, mut in_use) = self.readers.usage();
+        if !Arc::ptr_eq(&self.readers, &self.writers) {
+            let writers = self.writers.usage();
+            open += writers.0;
+            in_use += writers.1;
+        }
+        (open, in_use)
+    }
+
+    /// Adds where the database is to a failure to open it.
+    pub fn cannot_open(&self, error: Error) -> Error {
+        let place = format!("cannot open {}", self.driver.location());
+        error.cause().cloned().map_or(error, |cause| cause.with_context(place).into())
+    }
+
+    /// What killed one connection has most likely killed the idle ones too.
+    pub fn discard_idle(&self) {
+        self.readers.discard_idle();
+        self.writers.discard_idle();
+    }
+
+    pub async fn close(&self) {
+        // Writers go last: the last SQLite connection to close empties the write-ahead log.
+        let drained = async {
+            self.readers.close().await;
+            self.writers.close().await;
+            self.driver.close().await;
+        };
+        if tokio::time::timeout(self.settings.timeout, drained).await.is_err() {
+            tracing::warn!("closed the store while connections were still in use");
+        }
+    }
+}
+
+#[async_trait]
+impl<F: Fetch> Fetch for &mut F {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        F::fetch(self, sql, args).await
+    }
+}
+
+#[async_trait]
+impl Fetch for &Arc<Database> {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        let db = *self;
+        let mut last_cause = None;
+        let attempts = async {
+            let mut backoff = Backoff::default();
+            loop {
+                match async { db.reader().await?.fetch(sql, args).await }.await {
+                    Err(Error::Unavailable(cause)) => last_cause = Some(cause),
+                    done => return done,
+                }
+                db.retries.fetch_add(1, Relaxed);
+                tokio::time::sleep_until(backoff.next()).await;
+            }
+        };
+        match tokio::time::timeout(db.settings.timeout, attempts).await {
+            Ok(done) => done,
+            Err(_) => Err(timed_out(db.settings.timeout, last_cause).into()),
+        }
+    }
+}
+
+/// The failure of a call that used up its time, with the last thing that went wrong.
+pub(crate) fn timed_out(limit: Duration, last_cause: Option<DatabaseError>) -> DatabaseError {
+    match last_cause {
+        Some(cause) => cause.with_context(format_args!("gave up after {limit:?}")),
+        None => DatabaseError::new(Fault::Lost, format!("no answer within {limit:?}")),
+    }
+}
+
+/// Pauses that double up to a second, with jitter so that replicas do not retry in step.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn next(&mut self) -> Instant {
+        let longest_ms = (2u64 << self.failures.min(9)).min(1000);
+        self.failures = self.failures.saturating_add(1);
+        let jitter_ms = rows::random_id().unsigned_abs() % (longest_ms / 2);
+        Instant::now() + Duration::from_millis(longest_ms - jitter_ms)
+    }
+}

@@ -1,0 +1,75 @@
+//! Idle connections, and a limit on how many are open.
+//!
+//! sqlx's pool pings each connection as it comes back. That is a round trip for every statement,
+//! and on a hung connection the ping keeps its slot for good.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::driver::Connection;
+use crate::error::{Error, Result};
+use crate::lock;
+
+pub(super) struct Pool {
+    size: usize,
+    slots: Arc<Semaphore>,
+    idle: Mutex<Vec<Box<dyn Connection>>>,
+}
+
+/// The right to hold one connection.
+pub(super) struct Slot {
+    pool: Arc<Pool>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Pool {
+    pub fn new(size: usize) -> Arc<Self> {
+        Arc::new(Self {
+            size,
+            slots: Arc::new(Semaphore::new(size)),
+            idle: Mutex::default(),
+        })
+    }
+
+    /// Waits for a slot, first come first served. The connection is the one used last, if any.
+    pub async fn take(self: &Arc<Self>) -> Result<(Slot, Option<Box<dyn Connection>>)> {
+        let permit = self.slots.clone().acquire_owned().await;
+        let slot = Slot {
+            pool: self.clone(),
+            _permit: permit.map_err(|_| Error::Closed)?,
+        };
+        Ok((slot, lock(&self.idle).pop()))
+    }
+
+    /// Connections open, and connections in use.
+    pub fn usage(&self) -> (usize, usize) {
+        let in_use = self.size - self.slots.available_permits();
+        (in_use + lock(&self.idle).len(), in_use)
+    }
+
+    pub fn discard_idle(&self) {
+        lock(&self.idle).clear();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.slots.is_closed()
+    }
+
+    /// Waits for the connections in use, then closes them all.
+    pub async fn close(&self) {
+        let all = self.slots.acquire_many(self.size as u32).await;
+        self.slots.close();
+        drop(all);
+        let idle = std::mem::take(&mut *lock(&self.idle));
+        for connection in idle {
+            connection.close().await;
+        }
+    }
+}
+
+impl Slot {
+    pub fn give_back(&self, connection: Box<dyn Connection>) {
+        lock(&self.pool.idle).push(connection);
+    }
+}

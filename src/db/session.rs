@@ -1,0 +1,133 @@
+//! One connection in use.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::driver::Connection;
+use super::pool::{Pool, Slot};
+use super::rows::Mutation;
+use super::sql::Sql;
+use super::{Arg, Begin, Database, Fetch, Row, timed_out};
+use crate::error::{Error, Fault, Result};
+
+/// A connection is used again only if its last statement was seen to end outside a transaction.
+/// That is what makes it safe to drop any of the store's futures at any point.
+pub(crate) struct Session {
+    db: Arc<Database>,
+    connection: Option<Box<dyn Connection>>,
+    slot: Option<Slot>,
+    limit: Duration,
+    in_transaction: bool,
+    in_doubt: bool,
+}
+
+impl Session {
+    pub(super) async fn pooled(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
+        let (slot, idle) = pool.take().await?;
+        Self::open(db, Some(slot), idle, db.settings.attempt_timeout).await
+    }
+
+    /// Its statements cannot be retried, so each may take the whole timeout.
+    pub(super) async fn dedicated(db: &Arc<Database>) -> Result<Self> {
+        Self::open(db, None, None, db.settings.timeout).await
+    }
+
+    async fn open(
+        db: &Arc<Database>,
+        slot: Option<Slot>,
+        idle: Option<Box<dyn Connection>>,
+        limit: Duration,
+    ) -> Result<Self> {
+        let connection = match idle {
+            Some(connection) => connection,
+            None => within(db.settings.connect_timeout, db.driver.connect()).await?,
+        };
+        Ok(Self {
+            db: db.clone(),
+            connection: Some(connection),
+            slot,
+            limit,
+            in_transaction: false,
+            in_doubt: false,
+        })
+    }
+
+    pub(super) async fn run<'a, T>(
+        &'a mut self,
+        work: impl FnOnce(&'a mut dyn Connection) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        let connection = self.connection.as_deref_mut().ok_or(Error::Closed)?;
+        self.db.statements_run.fetch_add(1, Relaxed);
+        self.in_doubt = true;
+        let result = within(self.limit, work(connection)).await;
+        match &result {
+            Err(error) if error.fault() == Some(Fault::Lost) => self.db.discard_idle(),
+            _ => self.in_doubt = false,
+        }
+        result
+    }
+
+    pub async fn begin(&mut self, kind: Begin) -> Result<()> {
+        self.in_transaction = true;
+        let begun = self.run(|connection| connection.begin(kind)).await;
+        if begun.as_ref().is_err_and(|error| error.fault() == Some(Fault::Busy)) {
+            self.in_transaction = false;
+        }
+        begun
+    }
+
+    pub async fn commit(&mut self) -> Result<()> {
+        self.end("COMMIT").await
+    }
+
+    /// Saves the connection if it can. If not, abandoning it rolls back just as well.
+    pub async fn rollback(&mut self) {
+        if self.in_transaction && !self.in_doubt {
+            let _ = self.end("ROLLBACK").await;
+        }
+    }
+
+    async fn end(&mut self, sql: &'static str) -> Result<()> {
+        self.run(|connection| connection.execute(sql)).await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    /// Returns the ids of the mutations that were stale. Commits, unless a transaction is open.
+    pub async fn apply(&mut self, batch: &[&Mutation]) -> Result<Vec<String>> {
+        let in_transaction = self.in_transaction;
+        self.run(|connection| connection.apply(batch, in_transaction)).await
+    }
+}
+
+#[async_trait]
+impl Fetch for Session {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        let text = self.db.statements.text(sql);
+        self.run(|connection| connection.fetch(text, args)).await
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let Some(connection) = self.connection.take() else {
+            return;
+        };
+        if self.in_doubt || self.in_transaction {
+            connection.abandon();
+        } else if let Some(slot) = &self.slot
+            && !self.db.driver.borrows_connections()
+        {
+            slot.give_back(connection);
+        }
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let ended = tokio::time::timeout(limit, work).await;
+    ended.unwrap_or_else(|_| Err(timed_out(limit, None).into()))
+}

@@ -1,0 +1,61 @@
+//! The few phrases that the two databases spell differently.
+
+use crate::db::Dialect;
+use crate::db::rows::Head;
+
+impl Dialect {
+    pub fn pick<T>(self, sqlite: T, postgres: T) -> T {
+        match self {
+            Self::Sqlite => sqlite,
+            Self::Postgres => postgres,
+        }
+    }
+
+    /// The database's clock, in milliseconds since 1970.
+    pub(in crate::db) fn now_ms(self) -> &'static str {
+        self.pick(
+            "CAST(unixepoch('subsec') * 1000 AS INTEGER)",
+            "(date_part('epoch', clock_timestamp()) * 1000)::bigint",
+        )
+    }
+
+    /// What `Head::decode` reads, of the task `t`.
+    pub(super) fn head_columns(self) -> String {
+        let (columns, now) = (Head::COLUMNS, self.now_ms());
+        format!("{columns}, CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms - {now} END")
+    }
+
+    /// A list parameter as the table `w`, with the column `value`.
+    pub(super) fn list(self, parameter: &str) -> String {
+        match self {
+            Self::Sqlite => format!("json_each({parameter}) w"),
+            // The subquery hides the list's length, which would make Postgres plan every call.
+            Self::Postgres => format!("unnest((SELECT {parameter}::text[])) w (value)"),
+        }
+    }
+
+    /// A join that is always an index lookup for each outer row. Postgres caches plans, and one
+    /// made while `table` was small would go on scanning it.
+    pub(super) fn join(self, table: &str, alias: &str, on: &str) -> String {
+        match self {
+            Self::Sqlite => format!("CROSS JOIN {table} {alias} ON {alias}.{on}"),
+            Self::Postgres => format!("CROSS JOIN {}", lateral(table, alias, on)),
+        }
+    }
+
+    pub(super) fn left_join(self, table: &str, alias: &str, on: &str) -> String {
+        match self {
+            Self::Sqlite => format!("LEFT JOIN {table} {alias} ON {alias}.{on}"),
+            Self::Postgres => format!("LEFT JOIN {} ON true", lateral(table, alias, on)),
+        }
+    }
+
+    /// An outer join, so that a task without a body is an error and not a gap in a list.
+    pub(super) fn join_body(self) -> String {
+        self.left_join("a2a_task_bodies", "b", "task_id = t.id")
+    }
+}
+
+fn lateral(table: &str, alias: &str, on: &str) -> String {
+    format!("LATERAL (SELECT * FROM {table} WHERE {on} OFFSET 0) {alias}")
+}

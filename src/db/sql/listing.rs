@@ -1,0 +1,228 @@
+//! The statements behind a query. Their shape follows which filters are set, never the values.
+//!
+//! One filter drives each statement through its own index. The others are written as
+//! `column || ''`, which no index matches, so skewed statistics cannot pick a worse plan.
+
+use super::{Sql, content_columns};
+use crate::db::rows::STATES;
+use crate::db::{Arg, Dialect};
+
+/// Which tasks a query matches, in the tables' own terms.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Filter {
+    pub owner: Option<String>,
+    pub context_id: Option<String>,
+    /// Empty means every state.
+    pub states: Vec<&'static str>,
+    /// The earliest status time. The empty text sorts before every time.
+    pub since: String,
+    pub labels: Vec<(String, String)>,
+}
+
+/// A place in the order of a list: newest status time first, then by id, descending.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Position {
+    pub status_time: String,
+    pub id: String,
+}
+
+/// Sorts after every status time.
+pub(crate) const END_OF_TIME: &str = "~";
+
+/// How to choose tasks that are then read by id.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Order<'a> {
+    IdAfter(Option<&'a str>),
+    OldestCreated,
+    LatestUpdated,
+}
+
+/// A statement and its arguments.
+pub(crate) struct Listing<'a> {
+    text: String,
+    pub args: Vec<Arg<'a>>,
+    dialect: Dialect,
+    filter: &'a Filter,
+}
+
+impl<'a> Listing<'a> {
+    pub fn sql(&self) -> Sql<'_> {
+        Sql::Built(&self.text)
+    }
+
+    /// A head, its content and the total, for up to `limit` tasks past `after`, in any order.
+    pub fn page(
+        dialect: Dialect,
+        filter: &'a Filter,
+        after: Option<&'a Position>,
+        limit: usize,
+        artifacts: bool,
+    ) -> Self {
+        Self::build(dialect, filter, |this| {
+            let (time, id) = after.map_or((END_OF_TIME, ""), |at| (&at.status_time, &at.id));
+            let (time, id) = (this.text(time), this.text(id));
+            let limit = this.bind(Arg::Int(limit as i64));
+            let newest = format!("ORDER BY status_time DESC, id DESC LIMIT {limit}");
+            let scans = this.scans().into_iter().map(|scan| {
+                let keys = format!(
+                    "SELECT t.status_time, t.id {scan} AND (t.status_time, t.id) < ({time}, {id})"
+                );
+                // SQLite merges ordered scans by itself; Postgres needs each one ordered.
+                dialect.pick(keys.clone(), format!("({keys} {newest})"))
+            });
+            let keys = scans.collect::<Vec<_>>().join(" UNION ALL ");
+            let keys = dialect.pick(keys.clone(), format!("SELECT * FROM ({keys}) scans"));
+            format!(
+                "SELECT {}, {}, ({}) FROM ({keys} {newest}) page {} {}",
+                dialect.head_columns(),
+                content_columns(artifacts),
+                this.total(),
+                dialect.join("a2a_tasks", "t", "id = page.id"),
+                dialect.join_body(),
+            )
+        })
+    }
+
+    pub fn count(dialect: Dialect, filter: &'a Filter) -> Self {
+        Self::build(dialect, filter, Self::total)
+    }
+
+    /// The id and size of up to `limit` matches.
+    pub fn keys(dialect: Dialect, filter: &'a Filter, order: Order<'a>, limit: i64) -> Self {
+        Self::build(dialect, filter, |this| {
+            let (matches, order) = match order {
+                Order::IdAfter(after) => {
+                    let id = if filter.drives_by_label() { "l.task_id" } else { "t.id" };
+                    let past = if after.is_some() { ">" } else { ">=" };
+                    let (scan, after) = (this.single_scan(), this.text(after.unwrap_or("")));
+                    (format!("{scan} AND {id} {past} {after}"), id)
+                }
+                Order::OldestCreated => (this.single_scan(), "t.created_at, t.id"),
+                Order::LatestUpdated => (this.single_scan(), "t.updated_at DESC, t.id DESC"),
+            };
+            let limit = this.bind(Arg::Int(limit));
+            format!("SELECT t.id, t.size {matches} ORDER BY {order} LIMIT {limit}")
+        })
+    }
+
+    /// A head and its content for each of `ids` that still matches, in any order.
+    pub fn tasks(dialect: Dialect, filter: &'a Filter, ids: &'a [String], artifacts: bool) -> Self {
+        Self::build(dialect, filter, |this| {
+            format!(
+                "SELECT {}, {} FROM {} {} {} WHERE {}",
+                dialect.head_columns(),
+                content_columns(artifacts),
+                dialect.list(&this.bind(Arg::Texts(ids))),
+                dialect.join("a2a_tasks", "t", "id = w.value"),
+                dialect.join_body(),
+                this.rest(Driving::Id),
+            )
+        })
+    }
+
+    fn build(dialect: Dialect, filter: &'a Filter, text: impl FnOnce(&mut Self) -> String) -> Self {
+        let mut this = Self { text: String::new(), args: Vec::new(), dialect, filter };
+        this.text = text(&mut this);
+        this
+    }
+
+    fn bind(&mut self, arg: Arg<'a>) -> String {
+        self.args.push(arg);
+        format!("${}", self.args.len())
+    }
+
+    fn text(&mut self, text: &'a str) -> String {
+        self.bind(Arg::Text(text))
+    }
+
+    fn total(&mut self) -> String {
+        let filter = self.filter;
+        if filter.drives_by_state() && filter.since.is_empty() {
+            let owner = self.text(filter.owner.as_deref().unwrap_or(""));
+            let states = self.state_among("state").map(|among| format!(" AND {among}"));
+            return format!(
+                "SELECT CAST(sum(tasks) AS BIGINT) FROM a2a_task_counts WHERE owner = {owner}{}",
+                states.unwrap_or_default(),
+            );
+        }
+        let counts = self.scans().into_iter().map(|scan| format!("(SELECT count(*) {scan})"));
+        format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
+    }
+
+    /// `FROM` and `WHERE` clauses that between them cover the matches, each along one index.
+    fn scans(&mut self) -> Vec<String> {
+        let filter = self.filter;
+        if !filter.drives_by_state() {
+            return vec![self.single_scan()];
+        }
+        let index = match &filter.owner {
+            Some(owner) => format!("t.owner = {}", self.text(owner)),
+            None => "t.shard >= 0".to_owned(),
+        };
+        let since = self.text(&filter.since);
+        let every_state = STATES.map(|(_, name)| name);
+        let states = if filter.states.is_empty() { &every_state[..] } else { &filter.states };
+        let scans = states.iter().map(|state| {
+            let state = self.text(state);
+            format!("FROM a2a_tasks t WHERE {index} AND t.state = {state} AND t.status_time >= {since}")
+        });
+        scans.collect()
+    }
+
+    fn single_scan(&mut self) -> String {
+        let filter = self.filter;
+        if let Some(context_id) = &filter.context_id {
+            let (context_id, rest) = (self.text(context_id), self.rest(Driving::Context));
+            format!("FROM a2a_tasks t WHERE t.context_id = {context_id} AND {rest}")
+        } else if let Some((key, value)) = filter.labels.first() {
+            let task = self.dialect.join("a2a_tasks", "t", "id = l.task_id");
+            let (key, value, rest) = (self.text(key), self.text(value), self.rest(Driving::Label));
+            format!("FROM a2a_task_labels l {task} WHERE l.key = {key} AND l.value = {value} AND {rest}")
+        } else {
+            format!("FROM a2a_tasks t WHERE {}", self.rest(Driving::Id))
+        }
+    }
+
+    /// The filters that the driving index leaves to be checked row by row.
+    fn rest(&mut self, driving: Driving) -> String {
+        let filter = self.filter;
+        let mut terms = vec![format!("t.status_time >= {}", self.text(&filter.since))];
+        if let Some(owner) = &filter.owner {
+            terms.push(format!("t.owner || '' = {}", self.text(owner)));
+        }
+        if let Some(context_id) = filter.context_id.as_ref().filter(|_| driving != Driving::Context) {
+            terms.push(format!("t.context_id || '' = {}", self.text(context_id)));
+        }
+        terms.extend(self.state_among("t.state || ''"));
+        for (key, value) in filter.labels.iter().skip(usize::from(driving == Driving::Label)) {
+            terms.push(format!(
+                "(SELECT value FROM a2a_task_labels WHERE task_id = t.id AND key = {}) = {}",
+                self.text(key),
+                self.text(value),
+            ));
+        }
+        terms.join(" AND ")
+    }
+
+    fn state_among(&mut self, column: &str) -> Option<String> {
+        let states: Vec<_> = self.filter.states.iter().map(|state| self.text(state)).collect();
+        (!states.is_empty()).then(|| format!("{column} IN ({})", states.join(", ")))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Driving {
+    Context,
+    Label,
+    Id,
+}
+
+impl Filter {
+    fn drives_by_label(&self) -> bool {
+        self.context_id.is_none() && !self.labels.is_empty()
+    }
+
+    fn drives_by_state(&self) -> bool {
+        self.context_id.is_none() && self.labels.is_empty()
+    }
+}

@@ -1,0 +1,205 @@
+//! SQLite: one writing connection and a pool of readers, on a write-ahead log.
+
+pub(super) mod apply;
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use sqlx::migrate::Migrator;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqlitePool, SqliteSynchronous};
+use sqlx::{ConnectOptions, Connection as _, SqlStr};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::driver::{Connection, Held, PoolSize, classify};
+use super::rows::Mutation;
+use super::{Arg, Begin, Dialect, Driver, Row, Settings};
+use crate::error::{Error, Fault, Result};
+
+/// SQLite's own waits grow to 100 ms, so a busy process would keep the write lock from the others.
+/// We keep them short and ask again.
+const BUSY_TIMEOUT: Duration = Duration::from_millis(3);
+const WRITE_LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) enum Sqlite {
+    File(SqliteConnectOptions),
+    /// The database lives as long as one connection does, so one is held and never used.
+    Memory(SqliteConnectOptions, Mutex<Option<SqliteConnection>>),
+    Pool(SqlitePool),
+}
+
+impl Sqlite {
+    pub async fn open(url: &str, settings: &Settings) -> Result<Self> {
+        let options = SqliteConnectOptions::from_str(url)
+            .map_err(|error| Error::Config(format!("the SQLite URL is not valid: {error}")))?;
+        let path = options.get_filename().to_owned();
+        if path.as_os_str().is_empty() {
+            let advice = "write sqlite:tasks.db for a file, or sqlite::memory:";
+            return Err(Error::Config(format!("the SQLite URL names no file; {advice}")));
+        }
+        let synchronous = match settings.relaxed_durability {
+            true => SqliteSynchronous::Normal,
+            false => SqliteSynchronous::Full,
+        };
+        let options = options
+            .synchronous(synchronous)
+            // On macOS a plain fsync leaves the data in the drive's cache.
+            .pragma("fullfsync", "ON")
+            .pragma("journal_size_limit", (64 << 20).to_string())
+            .pragma("temp_store", "MEMORY")
+            .busy_timeout(BUSY_TIMEOUT)
+            .row_buffer_size(256)
+            .disable_statement_logging();
+        if url.contains(":memory:") || url.contains("mode=memory") {
+            let anchor = options.connect().await.map_err(failed)?;
+            return Ok(Self::Memory(options, Mutex::new(Some(anchor))));
+        }
+        if !settings.migrate && matches!(path.try_exists(), Ok(false)) {
+            return Err(Error::Schema(format!(
+                "there is no database at {path:?}, and migration is off; check the path, or create \
+                 one with `a2a-store migrate`"
+            )));
+        }
+        Ok(Self::File(match settings.read_only {
+            true => options.read_only(true),
+            false => options.create_if_missing(settings.migrate),
+        }))
+    }
+}
+
+#[async_trait]
+impl Driver for Sqlite {
+    fn dialect(&self) -> Dialect {
+        Dialect::Sqlite
+    }
+
+    fn location(&self) -> String {
+        match self {
+            Self::File(options) => options.get_filename().display().to_string(),
+            Self::Memory(..) => ":memory:".to_owned(),
+            Self::Pool(pool) => pool.connect_options().get_filename().display().to_string(),
+        }
+    }
+
+    fn pool_size(&self, max_connections: usize) -> PoolSize {
+        // In memory there is no log, so a reader and the writer would only block each other.
+        let size = if matches!(self, Self::Memory(..)) { 1 } else { max_connections };
+        let writers = usize::from(size > 1);
+        PoolSize { readers: size - writers, writers, lanes: 1 }
+    }
+
+    fn borrows_connections(&self) -> bool {
+        matches!(self, Self::Pool(_))
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Connection>> {
+        let held = match self {
+            Self::File(options) | Self::Memory(options, _) => options.connect().await.map(Held::Own),
+            Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed),
+        };
+        Ok(Box::new(Link(held.map_err(failed)?)))
+    }
+
+    async fn close(&self) {
+        if let Self::Memory(_, anchor) = self {
+            anchor.lock().await.take();
+        }
+    }
+}
+
+struct Link(Held<sqlx::Sqlite>);
+
+/// Repeats `$work` while another connection holds the write lock.
+macro_rules! patiently {
+    ($work:expr) => {{
+        let started = Instant::now();
+        loop {
+            match $work {
+                Err(error)
+                    if error.fault() == Some(Fault::Busy)
+                        && started.elapsed() < WRITE_LOCK_PATIENCE =>
+                {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+                done => break done,
+            }
+        }
+    }};
+}
+
+#[async_trait]
+impl Connection for Link {
+    async fn fetch(&mut self, sql: SqlStr, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        let query = || {
+            args.iter().fold(sqlx::query(sql.clone()), |query, arg| match *arg {
+                Arg::Int(value) => query.bind(value),
+                Arg::Text(value) => query.bind(value),
+                Arg::Texts(values) => query.bind(serde_json::Value::from(values).to_string()),
+            })
+        };
+        let rows = patiently!(query().fetch_all(self.0.get()).await.map_err(failed))?;
+        Ok(rows.into_iter().map(Row::new).collect())
+    }
+
+    async fn begin(&mut self, kind: Begin) -> Result<()> {
+        match kind {
+            Begin::Write => patiently!(self.execute("BEGIN IMMEDIATE").await),
+            Begin::Snapshot => self.execute("BEGIN").await,
+        }
+    }
+
+    async fn execute(&mut self, sql: &'static str) -> Result<()> {
+        sqlx::query(sql).execute(self.0.get()).await.map(drop).map_err(failed)
+    }
+
+    async fn apply(&mut self, batch: &[&Mutation], in_transaction: bool) -> Result<Vec<String>> {
+        if in_transaction {
+            return apply::apply(self.0.get(), batch, false).await.map_err(failed);
+        }
+        patiently!({
+            let applied = apply::apply(self.0.get(), batch, true).await.map_err(failed);
+            if applied.is_err() {
+                // This fails where SQLite has rolled back already, or never began.
+                let _ = self.execute("ROLLBACK").await;
+            }
+            applied
+        })
+    }
+
+    async fn adopt(&mut self) -> Result<()> {
+        match self.0 {
+            Held::Own(_) => patiently!(self.execute("PRAGMA journal_mode = WAL").await),
+            Held::Borrowed(_) => Ok(()),
+        }
+    }
+
+    async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()> {
+        let mut transaction = self.0.get().begin_with("BEGIN IMMEDIATE").await.map_err(failed)?;
+        super::migrate::run(migrator, baseline, &mut *transaction, failed).await?;
+        transaction.commit().await.map_err(failed)
+    }
+
+    async fn close(self: Box<Self>) {
+        self.0.close().await;
+    }
+
+    fn abandon(mut self: Box<Self>) {
+        // The application's database may be in memory, and die with this connection.
+        if let (Held::Borrowed(_), Ok(runtime)) = (&self.0, tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move { self.execute("ROLLBACK").await });
+        }
+    }
+}
+
+fn failed(error: sqlx::Error) -> Error {
+    classify(&error, |code| {
+        const BUSY: i32 = 5;
+        const LOCKED: i32 = 6;
+        const PROTOCOL: i32 = 15;
+        match code.parse::<i32>().map(|extended| extended & 0xff) {
+            Ok(BUSY | LOCKED | PROTOCOL) => Fault::Busy,
+            _ => Fault::Refused,
+        }
+    })
+}

@@ -1,0 +1,40 @@
+//! From a connection string to a driver. No message here repeats the string: it may hold a password.
+
+use std::sync::Arc;
+
+use super::{Dialect, Driver, Settings};
+use crate::error::{Error, Result};
+
+pub(crate) fn dialect(url: &str) -> Result<Dialect> {
+    const EXPECTED: &str = "a database URL starts with sqlite:, postgres:// or postgresql://";
+    match url.split_once(':') {
+        Some(("sqlite", _)) => Ok(Dialect::Sqlite),
+        Some(("postgres" | "postgresql", rest)) if rest.starts_with("//") => Ok(Dialect::Postgres),
+        Some((scheme, rest)) if rest.starts_with("//") && is_scheme(scheme) => Err(Error::Config(
+            format!("{scheme}:// is not a database that this store supports; {EXPECTED}"),
+        )),
+        _ => Err(Error::Config(format!("not a database URL; {EXPECTED}"))),
+    }
+}
+
+fn is_scheme(text: &str) -> bool {
+    text.len() < 32 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
+}
+
+pub(crate) async fn driver(url: &str, settings: &Settings) -> Result<Arc<dyn Driver>> {
+    match dialect(url)? {
+        #[cfg(feature = "sqlite")]
+        Dialect::Sqlite => Ok(Arc::new(super::sqlite::Sqlite::open(url, settings).await?)),
+        #[cfg(not(feature = "sqlite"))]
+        Dialect::Sqlite => Err(disabled("sqlite")),
+        #[cfg(feature = "postgres")]
+        Dialect::Postgres => Ok(Arc::new(super::postgres::Postgres::open(url, settings)?)),
+        #[cfg(not(feature = "postgres"))]
+        Dialect::Postgres => Err(disabled("postgres")),
+    }
+}
+
+#[cfg(not(all(feature = "sqlite", feature = "postgres")))]
+fn disabled(feature: &str) -> Error {
+    Error::Config(format!("this URL needs a2a-sql-store's `{feature}` feature, which is off"))
+}

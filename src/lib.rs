@@ -1,0 +1,34 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_debug_implementations)]
+// With neither database, nothing can be opened and the layers below go unused.
+#![cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(unused))]
+
+mod adapters;
+mod content;
+mod db;
+mod error;
+mod feed;
+mod options;
+mod read;
+mod replica;
+mod store;
+mod write;
+
+pub use sqlx;
+
+pub use crate::content::limits::MAX_KEY_BYTES;
+pub use crate::db::Migration;
+pub use crate::error::{ConflictReason, DatabaseError, Error, Result};
+pub use crate::options::StoreOptions;
+pub use crate::replica::{ReplicaHandler, ReplicaHandlerBuilder};
+#[cfg(feature = "encryption")]
+pub use crate::store::KeyRing;
+pub use crate::store::{
+    Page, Problem, PruneReport, Retention, SqlPushConfigStore, SqlTaskStore, Stats, StoreStatus,
+    TaskQuery, TaskRecord, TaskSummary, VerifyReport,
+};
+
+/// No code that holds one of our locks can leave its data half changed, so poison is ignored.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,115 @@
+//! The read path: rows go in, a task comes out. Each task is read by one statement, so it is whole.
+
+mod walk;
+
+use std::collections::HashMap;
+
+use a2a::Task;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::walk::{Walk, readable_ids};
+use crate::content::Change;
+use crate::content::limits::is_key;
+use crate::db::rows::{Head, PushRow};
+use crate::db::sql::{Statement, column};
+use crate::db::{Arg, Fetch, Row};
+use crate::error::{Error, Result};
+
+/// A task and its row.
+pub(crate) struct Stored {
+    pub head: Head,
+    pub task: Task,
+}
+
+impl Stored {
+    /// From a row that starts with a head and its content.
+    pub fn decode(row: &Row, with_artifacts: bool) -> Result<Self> {
+        let head = Head::decode(row)?;
+        let task = assemble(&head, row, with_artifacts);
+        let task = task.map_err(|reason| Error::corrupt(&head.id, reason))?;
+        Ok(Self { head, task })
+    }
+}
+
+fn assemble(head: &Head, row: &Row, with_artifacts: bool) -> Result<Task, String> {
+    let mut task = Task {
+        id: head.id.clone(),
+        context_id: head.context_id.clone(),
+        status: parse(row, column::STATUS, "status")?.ok_or("it has no body")?,
+        metadata: parse(row, column::METADATA, "metadata")?,
+        history: parse(row, column::HISTORY, "history")?,
+        artifacts: parse(row, column::ARTIFACTS, "artifacts")?,
+    };
+    let mut changes: Vec<Change> = match row.optional_text(column::CHANGES) {
+        Ok(None) => Vec::new(),
+        Ok(Some(joined)) => serde_json::from_str(&format!("[{joined}]"))
+            .map_err(|cause| format!("its changes do not decode: {cause}"))?,
+        Err(cause) => return Err(cause.to_string()),
+    };
+    let through = if with_artifacts { head.version } else { head.listed_version };
+    let expected = through.saturating_sub(head.folded_version).max(0);
+    if changes.len() as i64 != expected {
+        return Err(format!("it has {} of its {expected} pending changes", changes.len()));
+    }
+    changes.sort_unstable_by_key(|change| change.version);
+    for change in changes {
+        let version = change.version;
+        let applied = change.apply(&mut task);
+        applied.ok_or_else(|| format!("its change to version {version} does not fit it"))?;
+    }
+    Ok(task)
+}
+
+fn parse<T: DeserializeOwned>(row: &Row, column: usize, name: &str) -> Result<Option<T>, String> {
+    let text = row.optional_text(column).map_err(|cause| cause.to_string())?;
+    let parsed = text.map(serde_json::from_str).transpose();
+    parsed.map_err(|cause| format!("its {name} column does not decode: {cause}"))
+}
+
+/// A task of another owner is as absent as one that was never stored.
+pub(crate) async fn task(
+    mut source: impl Fetch,
+    id: &str,
+    owner: Option<&str>,
+) -> Result<Option<Stored>> {
+    if !is_key(id) {
+        return Ok(None);
+    }
+    let rows = source.fetch(Statement::Task.into(), &[Arg::Text(id)]).await?;
+    match rows.first() {
+        Some(row) if owner.is_none() || row.optional_text(column::OWNER)? == owner => {
+            Stored::decode(row, true).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+pub(crate) async fn head(mut source: impl Fetch, id: &str) -> Result<Option<Head>> {
+    let rows = source.fetch(Statement::Heads.into(), &[Arg::Texts(&[id.to_owned()])]).await?;
+    rows.first().map(Head::decode).transpose()
+}
+
+/// The push configs of each of `ids` that exists and that `owner` may see, in their order.
+pub(crate) async fn push_rows(
+    mut source: impl Fetch,
+    ids: &[String],
+    owner: Option<&str>,
+) -> Result<HashMap<String, Vec<PushRow>>> {
+    let mut by_task = HashMap::<_, Vec<_>>::new();
+    for row in source.fetch(Statement::PushConfigs.into(), &[Arg::Texts(ids)]).await? {
+        if owner.is_none() || row.optional_text(1)? == owner {
+            let configs = by_task.entry(row.text(0)?.to_owned()).or_default();
+            if row.optional_text(2)?.is_some() {
+                configs.push(PushRow::decode(&row, 2)?);
+            }
+        }
+    }
+    Ok(by_task)
+}
+
+/// How many tasks there are in each state that has any, by the state's name.
+pub(crate) async fn counts(mut source: impl Fetch, owner: Option<&str>) -> Result<HashMap<String, i64>> {
+    let owner = [Arg::Text(owner.unwrap_or(""))];
+    let rows = source.fetch(Statement::CountsByState.into(), &owner).await?;
+    rows.iter().map(|row| Ok((row.text(0)?.to_owned(), row.int(1)?))).collect()
+}

@@ -1,0 +1,72 @@
+//! Reading any number of tasks in bounded memory.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::Stored;
+use crate::db::sql::listing::{Filter, Listing, Order};
+use crate::db::{Dialect, Fetch};
+use crate::error::Result;
+
+const KEYS_PER_FETCH: i64 = 1024;
+const GROUP_TASKS: usize = 256;
+const GROUP_BYTES: i64 = 2 << 20;
+
+/// Chooses tasks first and reads them after, in groups of bounded size.
+pub(crate) struct Walk {
+    dialect: Dialect,
+    filter: Filter,
+    with_artifacts: bool,
+    /// The id and size of each task that is chosen and not yet read.
+    chosen: VecDeque<(String, i64)>,
+    last_chosen: Option<String>,
+    exhausted: bool,
+}
+
+impl Walk {
+    /// Goes in id order, which no write changes, so it meets each task once.
+    pub fn new(dialect: Dialect, filter: Filter, with_artifacts: bool) -> Self {
+        let chosen = VecDeque::new();
+        Self { dialect, filter, with_artifacts, chosen, last_chosen: None, exhausted: false }
+    }
+
+    /// Settles on the first `limit` matches in `order` instead.
+    pub async fn choose(&mut self, mut source: impl Fetch, order: Order<'_>, limit: i64) -> Result<()> {
+        let keys = Listing::keys(self.dialect, &self.filter, order, limit);
+        for row in source.fetch(keys.sql(), &keys.args).await? {
+            self.chosen.push_back((row.text(0)?.to_owned(), row.int(1)?));
+        }
+        self.exhausted = true;
+        Ok(())
+    }
+
+    /// The next group, or `None` at the end. A task that cannot be read is an error in its place.
+    pub async fn next(&mut self, mut source: impl Fetch) -> Result<Option<Vec<Result<Stored>>>> {
+        if self.chosen.is_empty() && !self.exhausted {
+            let after = self.last_chosen.clone();
+            self.choose(&mut source, Order::IdAfter(after.as_deref()), KEYS_PER_FETCH).await?;
+            self.exhausted = (self.chosen.len() as i64) < KEYS_PER_FETCH;
+            self.last_chosen = self.chosen.back().map(|(id, _)| id.clone());
+        }
+        let (mut ids, mut bytes) = (Vec::new(), 0i64);
+        while ids.len() < GROUP_TASKS
+            && bytes < GROUP_BYTES
+            && let Some((id, size)) = self.chosen.pop_front()
+        {
+            ids.push(id);
+            bytes = bytes.saturating_add(size);
+        }
+        if ids.is_empty() {
+            return Ok(None);
+        }
+        let tasks = Listing::tasks(self.dialect, &self.filter, &ids, self.with_artifacts);
+        let rows = source.fetch(tasks.sql(), &tasks.args).await?;
+        let by_id = rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
+        let in_order = ids.iter().filter_map(|id| by_id.get(id.as_str()));
+        Ok(Some(in_order.map(|row| Stored::decode(row, self.with_artifacts)).collect()))
+    }
+}
+
+/// The ids of the readable tasks of a group.
+pub(crate) fn readable_ids(group: &[Result<Stored>]) -> Vec<String> {
+    group.iter().flatten().map(|stored| stored.head.id.clone()).collect()
+}

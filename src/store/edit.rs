@@ -1,0 +1,196 @@
+//! Reading and writing one task.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use a2a::{Artifact, Message, Task, TaskStatus};
+use a2a_server::task_store::{StoredTask, TaskVersion};
+use time::OffsetDateTime;
+use tokio::time::Instant;
+
+use super::SqlTaskStore;
+use crate::content::clock;
+use crate::db::{Backoff, timed_out};
+use crate::error::{ConflictReason, Error, Result};
+use crate::read::Stored;
+use crate::write::{Edit, Expect, Known, Op, Snapshot, Write};
+
+/// A task with what the store knows about it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TaskRecord {
+    /// The task and its version.
+    pub stored: StoredTask,
+    /// Whose it is.
+    pub owner: Option<String>,
+    /// When the store first saw it.
+    pub created_at: OffsetDateTime,
+    /// When its latest version was written.
+    pub updated_at: OffsetDateTime,
+    /// When the store saw it reach a terminal state.
+    pub ended_at: Option<OffsetDateTime>,
+}
+
+impl TaskRecord {
+    pub(crate) fn new(Stored { head, task }: Stored) -> Self {
+        Self {
+            stored: StoredTask { task, version: head.version as TaskVersion },
+            owner: head.owner,
+            created_at: clock::instant(head.created_at),
+            updated_at: clock::instant(head.updated_at),
+            ended_at: head.ended_at.map(clock::instant),
+        }
+    }
+}
+
+/// Single tasks. A task that is leased to a running turn refuses every change but a cancel or a
+/// delete with [`Error::Conflict`], since the turn's next snapshot would erase it.
+impl SqlTaskStore {
+    /// Reads a task with its version, owner and times.
+    ///
+    /// # Errors
+    ///
+    /// Only [the common ones](Self#errors). A missing task is `None`.
+    pub async fn record(&self, id: &str) -> Result<Option<TaskRecord>> {
+        Ok(self.read(id).await?.map(TaskRecord::new))
+    }
+
+    /// Creates the task or replaces it, and returns its version.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Terminal`] if that would change a terminal state, and [`Error::Capacity`].
+    pub async fn put(&self, task: Task) -> Result<TaskVersion> {
+        Ok(self.submit("put", self.write_task(task, Op::Put)).await?.version())
+    }
+
+    /// Replaces the task if it is still at `version`, and returns the new version.
+    ///
+    /// A task that is deleted and created again starts at version 1 again; [`Self::modify`] is not
+    /// fooled by that.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Conflict`] if it is at another version, [`Error::NotFound`] and [`Error::Terminal`].
+    pub async fn compare_and_swap(&self, task: Task, version: TaskVersion) -> Result<TaskVersion> {
+        let write = self.write_task(task, |task| Op::Update(task, Expect::Version(version as i64)));
+        Ok(self.submit("compare_and_swap", write).await?.version())
+    }
+
+    /// Changes the task atomically. If another writer gets in first, `change` runs again on the
+    /// newer task.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let store = a2a_sql_store::SqlTaskStore::connect("sqlite::memory:").await?;
+    /// # let json = r#"{"id":"t1","contextId":"c1","status":{"state":"TASK_STATE_WORKING"}}"#;
+    /// # store.put(serde_json::from_str(json)?).await?;
+    /// let stored = store
+    ///     .modify("t1", |task| {
+    ///         task.history = None;
+    ///         task.metadata.get_or_insert_default().insert("redacted".into(), true.into());
+    ///     })
+    ///     .await?;
+    /// assert_eq!(stored.version, 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`], [`Error::Terminal`], [`Error::Invalid`] if `change` alters the id, and
+    /// [`Error::Conflict`] if other writers kept winning for the whole timeout.
+    pub async fn modify(&self, id: &str, mut change: impl FnMut(&mut Task)) -> Result<StoredTask> {
+        let timeout = self.db().settings.timeout;
+        let deadline = Instant::now() + timeout;
+        let (hasher, turns) = &self.shared.modify_turns;
+        let turn = turns[hasher.hash_one(id) as usize % turns.len()].lock();
+        self.traced("modify", async {
+            let turn = tokio::time::timeout_at(deadline, turn).await;
+            let _turn = turn.map_err(|_| timed_out(timeout, None))?;
+            let mut backoff = Backoff::default();
+            loop {
+                let modified = self.modify_once(id, &mut change).await;
+                let retry_at = backoff.next();
+                match modified {
+                    Err(Error::Conflict { reason: ConflictReason::Version { .. }, .. })
+                        if retry_at < deadline => tokio::time::sleep_until(retry_at).await,
+                    done => return done,
+                }
+            }
+        })
+        .await
+    }
+
+    async fn modify_once(&self, id: &str, change: impl FnOnce(&mut Task)) -> Result<StoredTask> {
+        let Stored { head, task: old } = self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
+        let mut task = old.clone();
+        change(&mut task);
+        if task.id != id {
+            return Err(Error::Invalid("a task's id cannot be changed".to_owned()));
+        }
+        let expect = Expect::Write { version: head.version, write_id: head.write_id };
+        let known = Known { head, snapshot: Some(Snapshot::of(old)?) };
+        let task = Arc::new(task);
+        let write = self.write(id, Op::Update(task.clone(), expect));
+        let version = self.shared.writer.submit_knowing(write, Some(known)).await?.version();
+        Ok(StoredTask { task: Arc::unwrap_or_clone(task), version })
+    }
+
+    /// Sets the status and returns the new version. Only the status that ends a task rewrites it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] and [`Error::Terminal`].
+    pub async fn set_status(&self, id: &str, status: TaskStatus) -> Result<TaskVersion> {
+        self.edit("set_status", id, Edit::Status(status)).await
+    }
+
+    /// Adds an artifact after the others, even if one has the same id, and returns the new version.
+    /// The cost does not grow with the task, and it works on one that has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`].
+    pub async fn append_artifact(&self, id: &str, artifact: Artifact) -> Result<TaskVersion> {
+        self.edit("append_artifact", id, Edit::Artifact(artifact)).await
+    }
+
+    /// Adds a message to the history and returns the new version.
+    /// The cost does not grow with the task, and it works on one that has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`].
+    pub async fn append_message(&self, id: &str, message: Message) -> Result<TaskVersion> {
+        self.edit("append_message", id, Edit::Message(message)).await
+    }
+
+    /// Marks the task CANCELED and returns it as committed. A
+    /// [`ReplicaHandler`](crate::ReplicaHandler) that is running it, anywhere, stops its agent.
+    /// Webhooks are not called.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`], and [`Error::NotCancelable`] if it has already ended.
+    pub async fn cancel(&self, id: &str) -> Result<Task> {
+        self.submit("cancel", self.write(id, Op::Cancel)).await?.into_task(id)
+    }
+
+    /// Deletes the task with its push configs, and says whether it existed.
+    ///
+    /// # Errors
+    ///
+    /// Only [the common ones](Self#errors).
+    pub async fn delete(&self, id: &str) -> Result<bool> {
+        Ok(self.submit("delete", self.write(id, Op::Delete)).await?.changed)
+    }
+
+    async fn edit(&self, operation: &'static str, id: &str, edit: Edit) -> Result<TaskVersion> {
+        Ok(self.submit(operation, self.write(id, Op::Edit(Box::new(edit)))).await?.version())
+    }
+
+    pub(crate) fn write_task(&self, task: Task, op: impl FnOnce(Arc<Task>) -> Op) -> Write {
+        let task = Arc::new(task);
+        self.write(&task.id, op(task.clone()))
+    }
+}

@@ -1,0 +1,154 @@
+//! How the store is doing: health, counters and status.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use a2a::TaskState;
+use serde::Serialize;
+
+use super::SqlTaskStore;
+use crate::db::rows::STATES;
+use crate::db::sql::Statement;
+use crate::db::{Arg, Fetch, Row, timed_out};
+use crate::error::{Error, Result};
+use crate::read;
+
+/// Gauges and counters of one store in this process, since it was opened.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Stats {
+    /// Pooled connections that are open now.
+    pub connections_open: u64,
+    /// Those of them that are in use.
+    pub connections_in_use: u64,
+    /// Calls made to the database.
+    pub statements: u64,
+    /// Reads and commits that failed and were tried again.
+    pub retries: u64,
+    /// How much of [`write_queue_bytes`](crate::StoreOptions::write_queue_bytes) is taken now.
+    pub queued_bytes: u64,
+    /// Writes committed.
+    pub writes: u64,
+    /// The commits that they shared. `writes / commits` is the mean batch size.
+    pub commits: u64,
+    /// The most writes in one commit.
+    pub largest_batch: u64,
+    /// Bytes of JSON written.
+    pub bytes_written: u64,
+    /// How much of [`cache_bytes`](crate::StoreOptions::cache_bytes) is taken now.
+    pub cached_bytes: u64,
+    /// Updates that had a snapshot to compare with.
+    pub cache_hits: u64,
+    /// Updates that had none, and wrote the whole task.
+    pub cache_misses: u64,
+    /// Tasks that subscribers or running turns are watching now.
+    pub watched_tasks: u64,
+}
+
+/// What a database holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoreStatus {
+    /// The format of its schema.
+    pub format: i64,
+    /// How many tasks are in each state. Every state is listed.
+    pub tasks_by_state: Vec<(TaskState, u64)>,
+    /// The SQLite file without its log, or the store's Postgres tables with their indexes.
+    pub bytes_on_disk: u64,
+    /// Turns that are running.
+    pub live_leases: u64,
+    /// Turns whose replica has gone quiet, and that await recovery.
+    pub expired_leases: u64,
+}
+
+/// Monitoring.
+impl SqlTaskStore {
+    /// Checks that the database answers, takes writes, and has a schema that this version can use.
+    ///
+    /// It is fit for a readiness probe: it changes nothing, does not wait out an outage, and ends
+    /// within the [connect timeout](crate::StoreOptions::connect_timeout).
+    ///
+    /// # Errors
+    ///
+    /// Whatever stands in the way.
+    pub async fn health(&self) -> Result<()> {
+        let check = || async {
+            if self.shared.writer.is_closed() {
+                return Err(Error::Closed);
+            }
+            if self.db().format().await? == 0 {
+                return Err(Error::Schema("the store's tables are gone".to_owned()));
+            }
+            self.renew_leases(&[], 0).await
+        };
+        // The first try may only have found that an idle connection had died.
+        let twice = async {
+            match check().await {
+                Err(Error::Unavailable(_)) => check().await,
+                checked => checked,
+            }
+        };
+        let limit = self.db().settings.connect_timeout;
+        let in_time = async {
+            let checked = tokio::time::timeout(limit, twice).await;
+            if checked.is_err() {
+                self.db().discard_idle();
+            }
+            checked.unwrap_or_else(|_| Err(timed_out(limit, None).into()))
+        };
+        self.traced("health", in_time).await
+    }
+
+    /// Skips the write queue and leaves versions alone. With no tokens it still needs the right to
+    /// write, and so proves contact.
+    pub(crate) async fn renew_leases(&self, tokens: &[String], period_ms: i64) -> Result<()> {
+        let args = [Arg::Texts(tokens), Arg::Int(period_ms)];
+        self.db().writer().await?.fetch(Statement::RenewLeases.into(), &args).await.map(drop)
+    }
+
+    /// The counters of this store and its clones. It asks the database nothing.
+    pub fn stats(&self) -> Stats {
+        let (db, writer) = (self.db(), &self.shared.writer);
+        let (open, in_use) = db.connections();
+        let counters = writer.counters();
+        Stats {
+            connections_open: open as u64,
+            connections_in_use: in_use as u64,
+            statements: db.statements_run.load(Relaxed),
+            retries: db.retries.load(Relaxed),
+            queued_bytes: writer.queued_bytes() as u64,
+            writes: counters.writes.load(Relaxed),
+            commits: counters.commits.load(Relaxed),
+            largest_batch: counters.largest_batch.load(Relaxed),
+            bytes_written: counters.payload_bytes.load(Relaxed),
+            cached_bytes: writer.cached_bytes() as u64,
+            cache_hits: counters.cache_hits.load(Relaxed),
+            cache_misses: counters.cache_misses.load(Relaxed),
+            watched_tasks: self.shared.feed.watched_tasks() as u64,
+        }
+    }
+
+    /// What the database holds.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] on a scoped handle.
+    pub async fn status(&self) -> Result<StoreStatus> {
+        self.require_unscoped()?;
+        self.traced("status", async {
+            let counts = read::counts(self.db(), None).await?;
+            let count = |name| counts.get(name).copied().unwrap_or(0).max(0) as u64;
+            let size = self.db().fetch(Statement::DiskSize.into(), &[]).await?;
+            let leases = self.db().fetch(Statement::CountLeases.into(), &[]).await?;
+            let leases = |column| leases.first().map_or(Ok(0), |row| row.int(column));
+            Ok(StoreStatus {
+                format: self.db().format().await?,
+                tasks_by_state: STATES.map(|(state, name)| (state, count(name))).into(),
+                bytes_on_disk: Row::number(&size)? as u64,
+                live_leases: leases(0)? as u64,
+                expired_leases: leases(1)? as u64,
+            })
+        })
+        .await
+    }
+}

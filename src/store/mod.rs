@@ -1,0 +1,237 @@
+//! The store's public operations. They hold no SQL: each goes down the read path or the write path.
+
+mod cursor;
+mod edit;
+mod inspect;
+#[cfg(feature = "encryption")]
+mod keys;
+mod list;
+mod push;
+mod query;
+mod retention;
+mod vault;
+mod verify;
+mod watch;
+
+use std::fmt;
+use std::hash::RandomState;
+use std::sync::Arc;
+
+use tokio::task::AbortHandle;
+use tracing::{Instrument, field};
+
+pub use self::edit::TaskRecord;
+pub use self::inspect::{Stats, StoreStatus};
+#[cfg(feature = "encryption")]
+pub use self::keys::KeyRing;
+pub use self::list::{Page, TaskSummary};
+pub use self::push::SqlPushConfigStore;
+pub use self::query::TaskQuery;
+pub use self::retention::{PruneReport, Retention};
+pub(crate) use self::vault::Vault;
+pub use self::verify::{Problem, VerifyReport};
+pub(crate) use self::watch::is_last_event;
+use crate::StoreOptions;
+use crate::content::limits::check_owner;
+use crate::db::Database;
+use crate::error::{Error, Result};
+use crate::feed::Feed;
+use crate::read::{self, Stored};
+use crate::write::{Op, Outcome, Write, Writer};
+
+/// A2A tasks in SQLite or Postgres.
+///
+/// It implements the SDK's [`TaskStore`](a2a_server::TaskStore). Clones are cheap and share their
+/// connections. A write returns only once it is committed.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use a2a::{Task, TaskState, TaskStatus};
+/// use a2a_server::TaskStore;
+/// use a2a_sql_store::SqlTaskStore;
+///
+/// let store = SqlTaskStore::connect("sqlite::memory:").await?;
+/// let task = Task {
+///     id: "t1".into(),
+///     context_id: "c1".into(),
+///     status: TaskStatus { state: TaskState::Submitted, message: None, timestamp: None },
+///     artifacts: None,
+///     history: None,
+///     metadata: None,
+/// };
+/// assert_eq!(store.create(task.clone()).await?, 1);
+/// assert_eq!(store.get("t1").await?, Some(task));
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Each method lists the errors that are its own. Any of them can also fail with
+/// [`Error::Unavailable`], [`Error::Database`], [`Error::Corrupt`] or [`Error::Closed`], and any
+/// write with [`Error::Invalid`] or [`Error::OutcomeUnknown`].
+#[derive(Clone)]
+pub struct SqlTaskStore {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) owner: Option<Arc<str>>,
+}
+
+pub(crate) struct Shared {
+    pub db: Arc<Database>,
+    pub writer: Writer,
+    pub feed: Arc<Feed>,
+    pub options: StoreOptions,
+    location: String,
+    sweeper: Option<AbortHandle>,
+    /// Lines up this process's `modify` calls on one task, which would otherwise undo each other.
+    modify_turns: (RandomState, [tokio::sync::Mutex<()>; 64]),
+}
+
+impl SqlTaskStore {
+    /// Opens the store with the default [options](StoreOptions), creating its tables if need be.
+    ///
+    /// `url` is `sqlite:tasks.db`, `sqlite:///path/tasks.db`, `sqlite::memory:`, or
+    /// `postgres://user:password@host/database`. The store's background work runs on the Tokio
+    /// runtime that opens it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] for a URL that is wrong, [`Error::Unavailable`] or [`Error::Database`] if
+    /// the database cannot be opened, and [`Error::Schema`] if its schema cannot be used.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::options().connect(url).await
+    }
+
+    /// The options, at their defaults.
+    pub fn options() -> StoreOptions {
+        StoreOptions::new()
+    }
+
+    pub(crate) fn start(db: Arc<Database>, options: StoreOptions) -> Self {
+        let feed = Feed::new(db.clone(), options.poll_interval_on(db.dialect()));
+        let shared = Arc::new_cyclic(|shared| Shared {
+            writer: Writer::start(db.clone(), feed.clone(), &options),
+            sweeper: retention::start_sweeper(shared.clone(), &options.retention),
+            location: db.driver.location(),
+            modify_turns: (RandomState::new(), std::array::from_fn(|_| Default::default())),
+            db,
+            feed,
+            options,
+        });
+        Self { shared, owner: None }
+    }
+
+    /// A handle that sees only `owner`'s tasks, and makes `owner` the owner of those it creates.
+    ///
+    /// Any other task, ownerless ones included, looks missing to it. Ids are unique across owners,
+    /// so creating a task under a foreign id is [`Error::AlreadyExists`].
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> a2a_sql_store::Result<()> {
+    /// # let store = a2a_sql_store::SqlTaskStore::connect("sqlite::memory:").await?;
+    /// let alice = store.for_owner("alice")?;
+    /// assert!(alice.record("one-of-bobs-tasks").await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `owner` is empty, holds NUL or is longer than
+    /// [`MAX_KEY_BYTES`](crate::MAX_KEY_BYTES), or if this handle is scoped to someone else.
+    pub fn for_owner(&self, owner: &str) -> Result<Self> {
+        check_owner(owner)?;
+        if self.owner().is_some_and(|own| own != owner) {
+            return Err(Error::Invalid("this handle is scoped to another owner".to_owned()));
+        }
+        Ok(Self { shared: self.shared.clone(), owner: Some(owner.into()) })
+    }
+
+    /// The owner that this handle is scoped to.
+    pub fn owner(&self) -> Option<&str> {
+        self.owner.as_deref()
+    }
+
+    /// Commits the writes that are waiting and closes the connections, for every clone.
+    /// Later calls fail with [`Error::Closed`].
+    ///
+    /// Dropping the last clone also stops the store, and loses no acknowledged write.
+    pub async fn close(&self) {
+        self.shared.stop_background_work();
+        self.shared.writer.close().await;
+        self.shared.db.close().await;
+    }
+
+    pub(crate) fn db(&self) -> &Arc<Database> {
+        &self.shared.db
+    }
+
+    /// For operations on the whole database, which would reach past an owner's scope.
+    pub(crate) fn require_unscoped(&self) -> Result<()> {
+        match self.owner {
+            Some(_) => Err(Error::Invalid("this needs a handle that is not scoped to an owner".into())),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn write(&self, id: &str, op: Op) -> Write {
+        Write::new(id, op, self.owner.clone())
+    }
+
+    pub(crate) async fn submit(&self, operation: &'static str, write: Write) -> Result<Outcome> {
+        self.traced(operation, self.shared.writer.submit(write)).await
+    }
+
+    pub(crate) async fn read(&self, id: &str) -> Result<Option<Stored>> {
+        self.traced("get", read::task(self.db(), id, self.owner())).await
+    }
+
+    /// Runs `work` in a span that follows OpenTelemetry's database conventions. It holds no ids
+    /// and no payloads.
+    pub(crate) async fn traced<T>(
+        &self,
+        operation: &'static str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let span = tracing::info_span!(
+            "a2a_sql_store",
+            otel.name = %format_args!("{operation} a2a_tasks"),
+            otel.kind = "client",
+            db.system.name = self.db().dialect().pick("sqlite", "postgresql"),
+            db.namespace = self.shared.location,
+            db.collection.name = "a2a_tasks",
+            db.operation.name = operation,
+            db.response.status_code = field::Empty,
+            otel.status_code = field::Empty,
+            "error.type" = field::Empty,
+        );
+        let result = work.instrument(span.clone()).await;
+        if let Err(error) = &result {
+            span.record("error.type", error.label());
+            span.record("otel.status_code", "ERROR");
+            span.record("db.response.status_code", error.cause().and_then(|cause| cause.code()));
+        }
+        result
+    }
+}
+
+impl Shared {
+    fn stop_background_work(&self) {
+        self.sweeper.iter().for_each(AbortHandle::abort);
+        self.feed.stop();
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.stop_background_work();
+    }
+}
+
+impl fmt::Debug for SqlTaskStore {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("SqlTaskStore")
+            .field("database", &self.shared.location)
+            .field("owner", &self.owner)
+            .finish_non_exhaustive()
+    }
+}

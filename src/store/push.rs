@@ -1,0 +1,90 @@
+//! Push notification configs.
+
+use a2a::TaskPushNotificationConfig;
+
+use super::SqlTaskStore;
+use crate::content::limits::{check_key, is_key};
+use crate::content::to_json;
+use crate::db::rows::PushRow;
+use crate::error::{Error, Result};
+use crate::read;
+use crate::write::{Op, PushEdit};
+
+const MAX_CONFIG_BYTES: usize = 64 << 10;
+
+/// The SDK's [`PushConfigStore`](a2a_server::PushConfigStore), on the same database as the tasks.
+///
+/// It keeps the in-memory store's rules. In addition, a config needs its task to exist, is at most
+/// 64 KiB, and is deleted with its task. From a [scoped](SqlTaskStore::for_owner) store, every
+/// method answers `TASK_NOT_FOUND` for a task that is foreign or missing.
+#[derive(Debug, Clone)]
+pub struct SqlPushConfigStore {
+    store: SqlTaskStore,
+}
+
+impl SqlTaskStore {
+    /// The push configs of this store's tasks.
+    pub fn push_configs(&self) -> SqlPushConfigStore {
+        SqlPushConfigStore { store: self.clone() }
+    }
+}
+
+impl SqlPushConfigStore {
+    pub(crate) async fn save_config(
+        &self,
+        mut config: TaskPushNotificationConfig,
+    ) -> Result<TaskPushNotificationConfig> {
+        let invalid = |reason: &str| Err(Error::Invalid(format!("push config {reason}")));
+        if config.url.is_empty() {
+            return invalid("URL cannot be empty");
+        }
+        if config.task_id.is_empty() {
+            return invalid("task_id cannot be empty");
+        }
+        check_key("push config id", config.id.get_or_insert_with(|| uuid::Uuid::now_v7().to_string()))?;
+        if to_json(&config)?.len() > MAX_CONFIG_BYTES {
+            return invalid("is larger than 64 KiB");
+        }
+        let row = self.store.shared.options.vault.seal(&config.task_id, &config)?;
+        let write = self.store.write(&config.task_id, Op::Push(PushEdit::Save(row)));
+        self.store.submit("save_push_config", write).await?;
+        Ok(config)
+    }
+
+    /// With a `config_id`, only the configs that have it.
+    pub(crate) async fn read_configs(
+        &self,
+        task_id: &str,
+        config_id: Option<&str>,
+    ) -> Result<Vec<TaskPushNotificationConfig>> {
+        let wanted = config_id.map(to_json).transpose()?;
+        let read = async {
+            let rows = self.missing_as_empty(self.rows(task_id).await)?;
+            let rows = rows.iter().filter(|row| wanted.as_ref().is_none_or(|id| row.config_id == *id));
+            rows.map(|row| self.store.shared.options.vault.open(task_id, row)).collect()
+        };
+        self.store.traced("list_push_configs", read).await
+    }
+
+    /// Without a `config_id`, all of the task's configs.
+    pub(crate) async fn delete_configs(&self, task_id: &str, config_id: Option<&str>) -> Result<()> {
+        let config_id = config_id.map(to_json).transpose()?;
+        let edit = config_id.map_or(PushEdit::Clear, |config_id| PushEdit::Remove { config_id });
+        let deleted = self.store.submit("delete_push_config", self.store.write(task_id, Op::Push(edit)));
+        self.missing_as_empty(deleted.await.map(drop))
+    }
+
+    async fn rows(&self, task_id: &str) -> Result<Vec<PushRow>> {
+        let ids = Vec::from_iter(is_key(task_id).then(|| task_id.to_owned()));
+        let mut by_task = read::push_rows(self.store.db(), &ids, self.store.owner()).await?;
+        by_task.remove(task_id).ok_or_else(|| Error::not_found(task_id))
+    }
+
+    /// The SDK lists configs for each event, and fails the task on an error.
+    fn missing_as_empty<T: Default>(&self, result: Result<T>) -> Result<T> {
+        match result {
+            Err(Error::NotFound { .. }) if self.store.owner.is_none() => Ok(T::default()),
+            result => result,
+        }
+    }
+}

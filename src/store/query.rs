@@ -1,0 +1,143 @@
+use a2a::{Task, TaskState};
+use chrono::{DateTime, Utc};
+
+use crate::content::clock;
+use crate::content::limits::{check_key, check_owner, is_key};
+use crate::db::rows::state_name;
+use crate::db::sql::listing::Filter;
+use crate::error::Result;
+
+/// Which tasks to find. Every filter that is set must match.
+///
+/// The same query gives a [page](crate::SqlTaskStore::page), a [count](crate::SqlTaskStore::count),
+/// a [stream](crate::SqlTaskStore::stream) or [summaries](crate::SqlTaskStore::summaries).
+///
+/// ```
+/// # #[tokio::main] async fn main() -> a2a_sql_store::Result<()> {
+/// # let store = a2a_sql_store::SqlTaskStore::connect("sqlite::memory:").await?;
+/// use a2a::TaskState;
+/// use a2a_sql_store::TaskQuery;
+///
+/// let waiting = TaskQuery::new()
+///     .states([TaskState::InputRequired, TaskState::AuthRequired])
+///     .metadata("adapterId", "billing");
+/// let page = store.page(&waiting).await?;
+/// assert_eq!(page.total, store.count(&waiting).await?);
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct TaskQuery {
+    owner: Option<String>,
+    context_id: Option<String>,
+    states: Vec<TaskState>,
+    status_since: Option<DateTime<Utc>>,
+    metadata: Vec<(String, String)>,
+    history_length: Option<usize>,
+    pub(super) page_size: Option<usize>,
+    pub(super) page_token: String,
+    pub(crate) without_artifacts: bool,
+}
+
+impl TaskQuery {
+    /// Matches every task.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only this owner's tasks. A scoped handle never sees past its own.
+    pub fn owner(mut self, owner: impl Into<String>) -> Self {
+        self.owner = Some(owner.into());
+        self
+    }
+
+    /// Only tasks in this context.
+    pub fn context(mut self, context_id: impl Into<String>) -> Self {
+        self.context_id = Some(context_id.into());
+        self
+    }
+
+    /// Adds a state to those that match. With none, every state does.
+    pub fn state(self, state: TaskState) -> Self {
+        self.states([state])
+    }
+
+    /// Adds several states to those that match.
+    pub fn states(mut self, states: impl IntoIterator<Item = TaskState>) -> Self {
+        self.states.extend(states);
+        self
+    }
+
+    /// Only tasks whose status time is this or later. A task without one does not match.
+    pub fn status_since(mut self, time: impl Into<DateTime<Utc>>) -> Self {
+        self.status_since = Some(time.into());
+        self
+    }
+
+    /// Only tasks whose metadata has this string at this top-level key. It may be given again.
+    ///
+    /// A key or value longer than [`MAX_KEY_BYTES`](crate::MAX_KEY_BYTES), or with a NUL, is not
+    /// indexed, so asking for one is [`Error::Invalid`](crate::Error::Invalid).
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.metadata.push((key.into(), value.into()));
+        self
+    }
+
+    /// Tasks on a page, from 1 to 1,000. Default: 50.
+    pub fn page_size(mut self, tasks: usize) -> Self {
+        self.page_size = Some(tasks);
+        self
+    }
+
+    /// Continues from a page's [`next_page_token`](crate::Page::next_page_token).
+    pub fn page_token(mut self, token: impl Into<String>) -> Self {
+        self.page_token = token.into();
+        self
+    }
+
+    /// Keeps only the last `messages` of each task's history.
+    pub fn history_length(mut self, messages: usize) -> Self {
+        self.history_length = Some(messages);
+        self
+    }
+
+    /// Whether to read artifacts. Default: yes.
+    pub fn include_artifacts(mut self, include: bool) -> Self {
+        self.without_artifacts = !include;
+        self
+    }
+
+    /// As the SDK reads a request's `historyLength`.
+    pub(crate) fn sdk_history_length(self, length: Option<i32>) -> Self {
+        Self { history_length: length.map(|length| length.try_into().unwrap_or(0)), ..self }
+    }
+
+    /// `None` if no task can match, for a handle with this `scope`.
+    pub(crate) fn filter(&self, scope: Option<&str>) -> Result<Option<Filter>> {
+        for (key, value) in &self.metadata {
+            check_key("metadata key to match", key)?;
+            check_key("metadata value to match", value)?;
+        }
+        let owner = self.owner.as_deref().or(scope);
+        let can_match = owner.is_none_or(|owner| check_owner(owner).is_ok())
+            && scope.is_none_or(|scope| Some(scope) == owner)
+            && self.context_id.as_deref().is_none_or(is_key);
+        let mut states: Vec<_> = self.states.iter().map(state_name).collect();
+        states.sort_unstable();
+        states.dedup();
+        Ok(can_match.then(|| Filter {
+            owner: owner.map(String::from),
+            context_id: self.context_id.clone(),
+            states,
+            since: clock::status_time(self.status_since),
+            labels: self.metadata.clone(),
+        }))
+    }
+
+    pub(crate) fn trim(&self, mut task: Task) -> Task {
+        if let (Some(history), Some(keep)) = (&mut task.history, self.history_length) {
+            history.drain(..history.len().saturating_sub(keep));
+        }
+        task
+    }
+}

@@ -1,0 +1,174 @@
+//! Checking that everything stored can be read, and agrees with everything else.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use super::SqlTaskStore;
+use crate::content::{clock, labels};
+use crate::db::rows::Labels;
+use crate::db::sql::Statement;
+use crate::db::sql::listing::Filter;
+use crate::db::{Arg, Fetch, Session};
+use crate::error::{Error, Result};
+use crate::read::{self, Stored, Walk, readable_ids};
+
+/// Reports list no more than this, so that their memory is bounded. They count all.
+const MAX_LISTED_PROBLEMS: usize = 1000;
+
+/// Something wrong with one record or row.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Problem {
+    /// The task, where that is known.
+    pub task_id: Option<String>,
+    /// The line that the record starts on, in an import from a file.
+    pub line: Option<u64>,
+    /// What is wrong.
+    pub reason: String,
+}
+
+impl Problem {
+    pub(crate) fn new(task_id: Option<&str>, reason: impl fmt::Display) -> Self {
+        Self { task_id: task_id.map(String::from), line: None, reason: reason.to_string() }
+    }
+
+    pub(crate) fn of(task_id: Option<&str>, error: Error) -> Self {
+        match error {
+            Error::Corrupt { id, reason } => Self::new(Some(&id), reason),
+            other => Self::new(task_id, other),
+        }
+    }
+
+    pub(crate) fn add_to(self, listed: &mut Vec<Self>, count: &mut u64) {
+        *count += 1;
+        if listed.len() < MAX_LISTED_PROBLEMS {
+            listed.push(self);
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(line) = self.line {
+            write!(formatter, "line {line}: ")?;
+        }
+        if let Some(id) = &self.task_id {
+            write!(formatter, "task {id:?}: ")?;
+        }
+        formatter.write_str(&self.reason)
+    }
+}
+
+/// What [`SqlTaskStore::verify`] found.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct VerifyReport {
+    /// Tasks checked.
+    pub tasks: u64,
+    /// Encrypted push configs that went unchecked, because the store has no keys.
+    pub unchecked_push_configs: u64,
+    /// How many problems there are.
+    pub problem_count: u64,
+    /// The first 1,000 of them.
+    pub problems: Vec<Problem>,
+}
+
+impl VerifyReport {
+    /// Whether nothing is wrong.
+    pub fn is_clean(&self) -> bool {
+        self.problem_count == 0
+    }
+
+    fn add(&mut self, problem: Problem) {
+        problem.add_to(&mut self.problems, &mut self.problem_count);
+    }
+}
+
+/// Verification.
+impl SqlTaskStore {
+    /// Reads every task and push config from one snapshot, and checks that change rows, counts and
+    /// indexed columns agree with them. `progress` hears how many tasks have been read.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] on a scoped handle. Damage is in the report, not an error.
+    pub async fn verify(&self, mut progress: impl FnMut(u64)) -> Result<VerifyReport> {
+        self.require_unscoped()?;
+        self.traced("verify", async {
+            let mut report = VerifyReport::default();
+            let mut snapshot = self.db().snapshot().await?;
+            let mut walk = Walk::new(self.db().dialect(), Filter::default(), true);
+            while let Some(group) = walk.next(&mut snapshot).await? {
+                self.verify_group(&mut snapshot, group, &mut report).await?;
+                progress(report.tasks);
+            }
+            for row in snapshot.fetch(Statement::WrongCounts.into(), &[]).await? {
+                let (owner, state, excess) = (row.text(0)?, row.text(1)?, row.int(2)?);
+                let whose = if owner.is_empty() { String::new() } else { format!(" of {owner:?}") };
+                let reason = format!("the count of {state} tasks{whose} is off by {excess:+}");
+                report.add(Problem::new(None, reason));
+            }
+            for row in snapshot.fetch(Statement::Orphans.into(), &[]).await? {
+                let reason = format!("{} has rows for a task or version that does not exist", row.text(0)?);
+                report.add(Problem::new(Some(row.text(1)?), reason));
+            }
+            snapshot.commit().await?;
+            Ok(report)
+        })
+        .await
+    }
+
+    async fn verify_group(
+        &self,
+        snapshot: &mut Session,
+        group: Vec<Result<Stored>>,
+        report: &mut VerifyReport,
+    ) -> Result<()> {
+        let ids = readable_ids(&group);
+        let mut indexed = HashMap::<String, Labels>::new();
+        for row in snapshot.fetch(Statement::Labels.into(), &[Arg::Texts(&ids)]).await? {
+            let labels = indexed.entry(row.text(0)?.to_owned()).or_default();
+            labels.insert(row.text(1)?.to_owned(), row.text(2)?.to_owned());
+        }
+        let push = read::push_rows(snapshot, &ids, None).await?;
+        let vault = &self.shared.options.vault;
+        for stored in group {
+            report.tasks += 1;
+            let stored = match stored {
+                Ok(stored) => stored,
+                Err(corrupt) => {
+                    report.add(Problem::of(None, corrupt));
+                    continue;
+                }
+            };
+            let id = stored.head.id.as_str();
+            for column in disagreements(&stored, &indexed.remove(id).unwrap_or_default()) {
+                report.add(Problem::new(Some(id), format_args!("{column} disagrees with its content")));
+            }
+            for row in push.get(id).into_iter().flatten() {
+                if !vault.can_check(row) {
+                    report.unchecked_push_configs += 1;
+                } else if let Err(error) = vault.open(id, row) {
+                    report.add(Problem::of(Some(id), error));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn disagreements(Stored { head, task }: &Stored, indexed: &Labels) -> Vec<&'static str> {
+    let checks = [
+        ("state", head.state == task.status.state),
+        ("status_time", head.status_time == clock::status_time(task.status.timestamp)),
+        ("ended_at", head.ended_at.is_some() == task.status.state.is_terminal()),
+        ("message_count", head.message_count == task.history.as_ref().map(|it| it.len() as i64)),
+        ("artifact_count", head.artifact_count == task.artifacts.as_ref().map(|it| it.len() as i64)),
+        ("a2a_task_labels", *indexed == labels(task.metadata.as_ref())),
+    ];
+    checks.into_iter().filter_map(|(column, agrees)| (!agrees).then_some(column)).collect()
+}

@@ -1,0 +1,128 @@
+//! Following one task from any process.
+
+use std::collections::VecDeque;
+
+use a2a::StreamResponse;
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+
+use super::SqlTaskStore;
+use crate::content::limits::is_key;
+use crate::db::rows::Head;
+use crate::db::sql::Statement;
+use crate::db::{Arg, Fetch};
+use crate::error::{Error, Result};
+use crate::feed::{Mark, Watcher};
+use crate::read::Stored;
+
+/// All that a subscriber holds in memory, however slow it is.
+const EVENTS_PER_READ: i64 = 32;
+
+/// Subscriptions.
+impl SqlTaskStore {
+    /// The task as it is now, then what happens to it, from any process, until it ends.
+    ///
+    /// For a task that a [`ReplicaHandler`](crate::ReplicaHandler) runs, that is every event, once
+    /// and in order, as the agent emitted it. Other tasks keep no events, so their watchers get the
+    /// whole task again when it has changed.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`], at once or, if the task is deleted, as the stream's last item. The
+    /// stream ends with [`Error::Lagged`] if it is read so late that events have expired.
+    pub async fn watch(&self, id: &str) -> Result<BoxStream<'static, Result<StreamResponse>>> {
+        if !is_key(id) {
+            return Err(Error::not_found(id));
+        }
+        let watcher = self.shared.feed.watch(id);
+        let Stored { head, task } = self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
+        let follower = Follower {
+            store: self.clone(),
+            watcher,
+            read_through: head.version,
+            seen: head,
+            ready: VecDeque::from([StreamResponse::Task(task)]),
+        };
+        let events = stream::try_unfold(Some(follower), |follower| async move {
+            let Some(mut follower) = follower else {
+                return Ok(None);
+            };
+            let event = follower.next().await?;
+            let follower = (!is_last_event(&event)).then_some(follower);
+            Ok(Some((event, follower)))
+        });
+        Ok(events.boxed())
+    }
+}
+
+struct Follower {
+    store: SqlTaskStore,
+    watcher: Watcher,
+    /// The task's row when it was last read.
+    seen: Head,
+    read_through: i64,
+    ready: VecDeque<StreamResponse>,
+}
+
+impl Follower {
+    async fn next(&mut self) -> Result<StreamResponse> {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                return Ok(event);
+            }
+            if self.read_through >= self.seen.version {
+                let seen = self.seen.revision;
+                let is_news = |mark| !matches!(mark, Mark::At { revision, .. } if revision == seen);
+                self.watcher.until(is_news).await?;
+            }
+            let store = self.store.clone();
+            store.traced("watch", self.read_events()).await?;
+        }
+    }
+
+    async fn read_events(&mut self) -> Result<()> {
+        let (id, after) = (self.seen.id.clone(), self.read_through);
+        let args = [Arg::Text(&id), Arg::Int(after), Arg::Int(after + EVENTS_PER_READ)];
+        let rows = self.store.db().fetch(Statement::Events.into(), &args).await?;
+        self.see(rows.first().map(Head::decode).transpose()?)?;
+        if self.seen.version == after {
+            return Ok(());
+        }
+        if self.seen.version < after || self.seen.events_from.is_none_or(|from| from > after + 1) {
+            let Stored { head, task } = self.store.read(&id).await?.ok_or_else(|| Error::not_found(&id))?;
+            self.read_through = head.version;
+            self.ready.push_back(StreamResponse::Task(task));
+            return self.see(Some(head));
+        }
+        for row in &rows {
+            if row.optional_int(Head::WIDTH)? != Some(self.read_through + 1) {
+                return Err(Error::Lagged { id });
+            }
+            self.read_through += 1;
+            if let Some(event) = row.optional_text(Head::WIDTH + 1)? {
+                let event = serde_json::from_str(event);
+                self.ready.push_back(event.map_err(|cause| Error::corrupt(&id, cause))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// A task that was deleted and created again is another task, and perhaps another owner's.
+    fn see(&mut self, head: Option<Head>) -> Result<()> {
+        let is_same = |head: &Head| {
+            head.created_at == self.seen.created_at && head.is_visible_to(self.store.owner())
+        };
+        self.seen = head.filter(is_same).ok_or_else(|| Error::not_found(&self.seen.id))?;
+        Ok(())
+    }
+}
+
+/// A terminal state ends a stream, and so does a bare message, which is a whole answer.
+pub(crate) fn is_last_event(event: &StreamResponse) -> bool {
+    match event {
+        StreamResponse::Task(task) => task.status.state.is_terminal(),
+        StreamResponse::StatusUpdate(update) => update.status.state.is_terminal(),
+        StreamResponse::Message(_) => true,
+        StreamResponse::ArtifactUpdate(_) => false,
+    }
+}

@@ -1,0 +1,67 @@
+//! The cap on the number of tasks. Creates that it covers run under one lock, across processes.
+
+use super::job::Job;
+use super::op::{Op, Write};
+use super::plan::Plan;
+use crate::db::rows::{Head, Mutation, state_named};
+use crate::db::sql::Statement;
+use crate::db::{Arg, Fetch, Session};
+use crate::error::{Error, Result};
+use crate::read;
+
+/// A store far above its cap comes down to it by this many a commit.
+const MAX_EXTRA_EVICTIONS: i64 = 256;
+
+pub(super) fn may_create(write: &Write) -> bool {
+    matches!(write.op, Op::Create(_) | Op::Put(_))
+}
+
+pub(super) fn counts_toward_cap(write: &Write, plan: &Plan) -> bool {
+    may_create(write) && plan.mutation.as_ref().is_some_and(|mutation| mutation.before.is_none())
+}
+
+/// Returns the deletes that let the jobs' creates in. A create that cannot fit is refused, and one
+/// whose room is held by another write goes again.
+pub(super) async fn make_room(session: &mut Session, jobs: &mut [Job], max_tasks: u64) -> Result<Vec<Mutation>> {
+    let cap = i64::try_from(max_tasks).unwrap_or(i64::MAX);
+    let counts = read::counts(&mut *session, None).await?;
+    let is_active = |state: &str| !state_named(state).is_some_and(|state| state.is_terminal());
+    let mut total: i64 = counts.values().sum();
+    let mut active: i64 = counts.iter().filter(|(state, _)| is_active(state)).map(|(_, n)| n).sum();
+    let batch_size = jobs.len() as i64;
+    if total + batch_size <= cap {
+        return Ok(Vec::new());
+    }
+
+    let wanted = [Arg::Int(batch_size + (total - cap).clamp(0, MAX_EXTRA_EVICTIONS))];
+    let rows = session.fetch(Statement::LockEarliestEnded.into(), &wanted).await?;
+    // A row that cannot be read is left for `verify` to name; it must not stop every create.
+    let mut ended: Vec<_> = rows.iter().filter_map(|row| Head::decode(row).ok()).collect();
+    ended.retain(|head| jobs.iter().all(|job| job.write.id != head.id));
+    let mut victims = ended.iter().filter_map(|head| Plan::deleting(head).mutation);
+
+    let (mut evictions, mut admitted) = (Vec::new(), false);
+    for job in jobs {
+        let Some(plan) = job.plan.as_ref().filter(|plan| counts_toward_cap(&job.write, plan)) else {
+            continue;
+        };
+        let stays_active = plan.outcome.head().is_some_and(|head| head.ended_at.is_none());
+        if active >= cap {
+            (job.plan, job.refusal) = (None, Some(Error::Capacity { max_tasks }));
+            continue;
+        } else if total < cap {
+            total += 1;
+        } else if let Some(victim) = victims.next() {
+            evictions.push(victim);
+        } else {
+            (job.plan, job.not_before) = (None, Some(job.backoff.next()));
+            continue;
+        }
+        active += i64::from(stays_active);
+        admitted = true;
+    }
+    if admitted {
+        evictions.extend(victims.take((total - cap).max(0) as usize));
+    }
+    Ok(evictions)
+}

@@ -1,0 +1,132 @@
+//! A write on its way through a lane, and its caller's end of it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::time::Instant;
+
+use super::op::{Known, Outcome, Write};
+use super::plan::Plan;
+use crate::db::{Backoff, timed_out};
+use crate::error::{DatabaseError, Error, Result};
+use crate::lock;
+
+pub(super) struct Job {
+    pub write: Write,
+    /// What the cache held, whose snapshot may spare a read.
+    pub known: Option<Known>,
+    pub plan: Option<Plan>,
+    /// The last plan that was sent and never answered.
+    pub unanswered: Option<Plan>,
+    /// Set while a batch is deciding it.
+    pub refusal: Option<Error>,
+    /// It was in a batch that failed, and now goes by itself so that only the cause fails.
+    pub alone: bool,
+    pub not_before: Option<Instant>,
+    pub backoff: Backoff,
+    pub weight: usize,
+    progress: Arc<Mutex<Progress>>,
+    reply: oneshot::Sender<Result<Outcome>>,
+    _room: OwnedSemaphorePermit,
+}
+
+/// What a caller that runs out of time can be told.
+#[derive(Default)]
+struct Progress {
+    maybe_written: bool,
+    last_cause: Option<DatabaseError>,
+}
+
+pub(super) struct Ticket {
+    id: String,
+    progress: Arc<Mutex<Progress>>,
+    reply: oneshot::Receiver<Result<Outcome>>,
+}
+
+impl Job {
+    pub fn new(
+        write: Write,
+        known: Option<Known>,
+        plan: Option<Plan>,
+        weight: usize,
+        room: OwnedSemaphorePermit,
+    ) -> (Self, Ticket) {
+        let (sender, receiver) = oneshot::channel();
+        let progress = Arc::<Mutex<Progress>>::default();
+        let ticket = Ticket { id: write.id.clone(), progress: progress.clone(), reply: receiver };
+        let job = Self {
+            write,
+            known,
+            plan,
+            unanswered: None,
+            refusal: None,
+            alone: false,
+            not_before: None,
+            backoff: Backoff::default(),
+            weight,
+            progress,
+            reply: sender,
+            _room: room,
+        };
+        (job, ticket)
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        !self.reply.is_closed()
+    }
+
+    /// Call just before sending. If the caller has been told that nothing was written, the plan is
+    /// dropped, so that this stays true.
+    pub fn claim(&mut self) {
+        let mut progress = lock(&self.progress);
+        if self.is_wanted() {
+            progress.maybe_written = true;
+        } else {
+            self.plan = None;
+        }
+    }
+
+    pub fn was_sent(&self) -> bool {
+        lock(&self.progress).maybe_written
+    }
+
+    /// Forgets the plan, so that the next try reads the task first.
+    pub fn start_over(&mut self, cause: Option<&DatabaseError>) {
+        (self.plan, self.refusal) = (None, None);
+        let mut progress = lock(&self.progress);
+        progress.maybe_written = self.unanswered.is_some();
+        if cause.is_some() {
+            progress.last_cause = cause.cloned();
+        }
+    }
+
+    pub fn answer(self, result: Result<Outcome>) {
+        let result = match result {
+            Err(Error::Database(cause)) if self.unanswered.is_some() => {
+                Err(Error::OutcomeUnknown { id: self.write.id, cause })
+            }
+            result => result,
+        };
+        // A caller that has gone needs no answer.
+        let _ = self.reply.send(result);
+    }
+}
+
+impl Ticket {
+    pub async fn answer(mut self, deadline: Instant, timeout: Duration) -> Result<Outcome> {
+        if let Ok(answer) = tokio::time::timeout_at(deadline, &mut self.reply).await {
+            return answer.unwrap_or(Err(Error::Closed));
+        }
+        let mut progress = lock(&self.progress);
+        self.reply.close();
+        if let Ok(answer) = self.reply.try_recv() {
+            return answer;
+        }
+        let cause = timed_out(timeout, progress.last_cause.take());
+        Err(match progress.maybe_written {
+            true => Error::OutcomeUnknown { id: self.id, cause },
+            false => Error::Unavailable(cause),
+        })
+    }
+}

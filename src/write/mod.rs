@@ -1,0 +1,191 @@
+//! The write path. Every change to a task goes through [`Writer::submit`].
+//!
+//! A write is planned in its caller's task, then waits in the lane that its id maps to. Each lane
+//! commits whatever is waiting as one batch, and answers only after the commit.
+
+mod batch;
+mod cache;
+mod capacity;
+mod doubt;
+mod job;
+mod lane;
+mod op;
+mod plan;
+mod version;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::Instant;
+
+use self::cache::Cache;
+use self::job::Job;
+use self::lane::Lane;
+pub(crate) use self::op::{Edit, Expect, Known, Lease, Op, Outcome, PushEdit, Restore, Snapshot, Write};
+pub(crate) use self::plan::is_interrupted;
+use self::plan::{Halt, Plan, Rules, plan};
+pub(crate) use self::version::status_update;
+use crate::content::limits::{Inspection, check_key};
+use crate::db::rows::random_id;
+use crate::db::{Database, timed_out};
+use crate::error::{DatabaseError, Error, Fault, Result};
+use crate::feed::Feed;
+use crate::{StoreOptions, lock};
+
+/// Postgres spreads each count over this many rows, so that lanes and replicas rarely share one.
+const COUNT_SHARDS: i64 = 16;
+
+/// The queue is measured in these, and every write takes at least one.
+const QUEUE_UNIT_BYTES: usize = 2048;
+
+pub(crate) struct Writer {
+    shared: Arc<Shared>,
+    lanes: Vec<(mpsc::UnboundedSender<Job>, Rules)>,
+    hasher: RandomState,
+    /// Bounds the unbounded channels: a job holds its share until it is answered.
+    room: Arc<Semaphore>,
+    room_units: u32,
+}
+
+/// What the callers and the lanes both use.
+struct Shared {
+    db: Arc<Database>,
+    feed: Arc<Feed>,
+    cache: Mutex<Cache>,
+    counters: Counters,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub commits: AtomicU64,
+    pub writes: AtomicU64,
+    pub largest_batch: AtomicU64,
+    pub payload_bytes: AtomicU64,
+    pub cache_hits: AtomicU64,
+    pub cache_misses: AtomicU64,
+}
+
+impl Writer {
+    pub fn start(db: Arc<Database>, feed: Arc<Feed>, options: &StoreOptions) -> Self {
+        let lane_count = db.driver.pool_size(db.settings.max_connections).lanes;
+        let shards = db.dialect().pick(1, COUNT_SHARDS);
+        let first_shard = random_id().rem_euclid(shards);
+        let cache = Mutex::new(Cache::new(options.cache_bytes));
+        let shared = Arc::new(Shared { db, feed, cache, counters: Counters::default() });
+        let lanes = (0..lane_count as i64).map(|index| {
+            let rules = Rules {
+                max_task_bytes: options.max_task_bytes,
+                max_tasks: options.retention.max_tasks,
+                shard: (first_shard + index) % shards,
+            };
+            let (sender, receiver) = mpsc::unbounded_channel();
+            tokio::spawn(Lane::new(shared.clone(), rules).run(receiver));
+            (sender, rules)
+        });
+        let room_units = (options.write_queue_bytes / QUEUE_UNIT_BYTES).clamp(1, 1 << 28) as u32;
+        Self {
+            lanes: lanes.collect(),
+            hasher: RandomState::new(),
+            room: Arc::new(Semaphore::new(room_units as usize)),
+            room_units,
+            shared,
+        }
+    }
+
+    /// Returns once the write is committed or refused, or the timeout has passed.
+    pub async fn submit(&self, write: Write) -> Result<Outcome> {
+        let known = lock(&self.shared.cache).get(&write.id);
+        self.submit_knowing(write, known).await
+    }
+
+    /// As [`Self::submit`], for a caller that has just read the task.
+    pub async fn submit_knowing(&self, write: Write, known: Option<Known>) -> Result<Outcome> {
+        let timeout = self.shared.db.settings.timeout;
+        let deadline = Instant::now() + timeout;
+        let (lane, rules) = &self.lanes[self.hasher.hash_one(&write.id) as usize % self.lanes.len()];
+        if let Err(invalid) = check_key("task id", &write.id) {
+            // No such task can exist, so the answer needs no database.
+            return match plan(&write, None, None, *rules) {
+                Ok(plan) => Ok(plan.outcome),
+                Err(Halt::Refused(error)) => Err(error),
+                Err(_) => Err(invalid),
+            };
+        }
+        let guess = self.guess(&write, known.as_ref(), *rules);
+        let weight = weight(&write, guess.as_ref())?;
+        let units = (weight / QUEUE_UNIT_BYTES + 1).min(self.room_units as usize) as u32;
+        let room = tokio::time::timeout_at(deadline, self.room.clone().acquire_many_owned(units));
+        let Ok(room) = room.await else {
+            let full = DatabaseError::new(Fault::Busy, "the write queue is full");
+            return Err(timed_out(timeout, Some(full)).into());
+        };
+        let room = room.map_err(|_| Error::Closed)?;
+        // `known` stays here too, so that the old snapshot is freed in this task and not the lane's.
+        let (job, ticket) = Job::new(write, known.clone(), guess, weight, room);
+        lane.send(job).map_err(|_| Error::Closed)?;
+        ticket.answer(deadline, timeout).await
+    }
+
+    /// A plan that can be sent without reading anything first.
+    fn guess(&self, write: &Write, known: Option<&Known>, rules: Rules) -> Option<Plan> {
+        if let Op::Update(..) = write.op {
+            let Counters { cache_hits, cache_misses, .. } = &self.shared.counters;
+            let hit = known.is_some_and(|known| known.snapshot.is_some());
+            if hit { cache_hits } else { cache_misses }.fetch_add(1, Relaxed);
+        }
+        // Whether a lease has expired is known only to the database.
+        if matches!(write.op, Op::Expire { .. } | Op::Abandon { .. }) {
+            return None;
+        }
+        let guess = plan(write, known, None, rules).ok()?;
+        let needs_room = rules.max_tasks.is_some() && capacity::counts_toward_cap(write, &guess);
+        (guess.mutation.is_some() && !needs_room).then_some(guess)
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.shared.counters
+    }
+
+    pub fn cached_bytes(&self) -> usize {
+        lock(&self.shared.cache).bytes()
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        (self.room_units as usize - self.room.available_permits()) * QUEUE_UNIT_BYTES
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.room.is_closed() || self.lanes.iter().any(|(lane, _)| lane.is_closed())
+    }
+
+    /// Waits for the writes that are queued, and refuses later ones.
+    pub async fn close(&self) {
+        let drained = self.room.acquire_many(self.room_units);
+        let drained = tokio::time::timeout(self.shared.db.settings.timeout, drained).await;
+        self.room.close();
+        drop(drained);
+    }
+}
+
+/// About how much memory a write holds while it waits.
+fn weight(write: &Write, guess: Option<&Plan>) -> Result<usize> {
+    if let Some(Plan { mutation: Some(mutation), outcome }) = guess {
+        let snapshot = outcome.known.as_ref().and_then(|known| known.snapshot.as_ref());
+        return Ok(mutation.texts.len() + snapshot.map_or(0, |snapshot| snapshot.weight));
+    }
+    let mut inspection = Inspection::default();
+    match &write.op {
+        Op::Create(task) | Op::Put(task) | Op::Update(task, _) => inspection.task(task)?,
+        Op::Restore(restore) => inspection.task(&restore.task)?,
+        Op::Edit(edit) => match &**edit {
+            Edit::Status(status) => inspection.status(status)?,
+            Edit::Artifact(artifact) => inspection.artifact(artifact)?,
+            Edit::Message(message) => inspection.history(std::slice::from_ref(message))?,
+            Edit::EventOnly => {}
+        },
+        _ => {}
+    }
+    Ok(inspection.weight)
+}

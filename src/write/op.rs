@@ -1,0 +1,154 @@
+//! What can be asked of the write path, and what it answers.
+
+use std::sync::Arc;
+
+use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
+
+use crate::content::clock;
+use crate::content::limits::Inspection;
+use crate::db::rows::{Head, PushRow, random_id};
+use crate::error::{Error, Result};
+
+/// One write to one task.
+pub(crate) struct Write {
+    pub id: String,
+    pub op: Op,
+    /// Tasks of any other owner do not exist for this write.
+    pub owner: Option<Arc<str>>,
+    /// The lease of the turn that writes, or the one that the op is about.
+    pub lease: Option<Lease>,
+    /// Keep an event for subscribers, and tell the other replicas.
+    pub announce: bool,
+    /// What the agent emitted. Without it, an event is made up from the op.
+    pub event: Option<StreamResponse>,
+    pub write_id: i64,
+    pub now: i64,
+}
+
+impl Write {
+    pub fn new(id: &str, op: Op, owner: Option<Arc<str>>) -> Self {
+        Self {
+            id: id.to_owned(),
+            op,
+            owner,
+            lease: None,
+            announce: false,
+            event: None,
+            write_id: random_id(),
+            now: clock::now(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Lease {
+    pub token: i64,
+    pub period_ms: i64,
+}
+
+pub(crate) enum Op {
+    Create(Arc<Task>),
+    Update(Arc<Task>, Expect),
+    Put(Arc<Task>),
+    Restore(Box<Restore>),
+    Edit(Box<Edit>),
+    Cancel,
+    Delete,
+    /// Deletes the task if it is still at this revision and no live lease holds it.
+    Expire { revision: i64 },
+    /// Takes the lease if the task is open and free. Either way, the outcome holds the task.
+    Acquire,
+    Release,
+    /// Ends the lease of a turn that will not finish, and fails the task unless it awaits input.
+    Abandon { reason: &'static str, only_if_expired: bool },
+    Push(PushEdit),
+    /// Drops change rows that were kept for subscribers since before this time.
+    Trim { kept_before: i64 },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Expect {
+    Any,
+    Version(i64),
+    /// Versions repeat after a delete; write ids do not.
+    Write { version: i64, write_id: i64 },
+}
+
+/// A change that needs nothing of the task but its head.
+pub(crate) enum Edit {
+    Status(TaskStatus),
+    Artifact(Artifact),
+    Message(Message),
+    /// Records the write's event and nothing else.
+    EventOnly,
+}
+
+/// A task with its record, from an import or from ADK. It is outside the cap and the terminal guard.
+pub(crate) struct Restore {
+    pub task: Arc<Task>,
+    pub owner: Option<String>,
+    pub version: Option<i64>,
+    pub created_at: Option<i64>,
+    pub updated_at: Option<i64>,
+    pub ended_at: Option<i64>,
+    pub push: Vec<PushRow>,
+    pub replace: bool,
+    pub max_task_bytes: usize,
+}
+
+/// Each can be repeated without harm.
+pub(crate) enum PushEdit {
+    Save(PushRow),
+    Remove { config_id: String },
+    Clear,
+    /// Replaces each first row, if it is still there, by the second.
+    #[cfg(feature = "encryption")]
+    Swap(Vec<(PushRow, PushRow)>),
+}
+
+/// A task in memory.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub task: Arc<Task>,
+    pub weight: usize,
+}
+
+impl Snapshot {
+    pub fn of(task: Task) -> Result<Self> {
+        let mut inspection = Inspection::default();
+        inspection.task(&task)?;
+        Ok(Self { task: Arc::new(task), weight: inspection.weight })
+    }
+}
+
+/// A task as last seen. Whatever is planned from it applies only if its revision still stands.
+#[derive(Clone)]
+pub(crate) struct Known {
+    pub head: Head,
+    pub snapshot: Option<Snapshot>,
+}
+
+/// How a write ended, when it was not refused.
+#[derive(Clone)]
+pub(crate) struct Outcome {
+    /// The task afterwards. `None` if there is none.
+    pub known: Option<Known>,
+    pub changed: bool,
+    pub previous_lease: Option<i64>,
+}
+
+impl Outcome {
+    pub fn head(&self) -> Option<&Head> {
+        self.known.as_ref().map(|known| &known.head)
+    }
+
+    pub fn version(&self) -> u64 {
+        self.head().map_or(0, |head| head.version as u64)
+    }
+
+    /// The task, after an op that has to load it.
+    pub fn into_task(self, id: &str) -> Result<Task> {
+        let snapshot = self.known.and_then(|known| known.snapshot);
+        Ok(Arc::unwrap_or_clone(snapshot.ok_or_else(|| Error::not_found(id))?.task))
+    }
+}
