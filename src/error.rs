@@ -229,11 +229,7 @@ impl DatabaseError {
     }
 
     pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
-        Self {
-            message: message.into(),
-            code: None,
-            fault,
-        }
+        Self { message: message.into(), code: None, fault }
     }
 
     pub(crate) fn with_code(self, code: Option<String>) -> Self {

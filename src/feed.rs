@@ -149,7 +149,8 @@ impl Feed {
     async fn listen(self: Arc<Self>) {
         let mut backoff = Backoff::default();
         loop {
-            let listening = tokio::time::timeout(self.db.settings.connect_timeout, self.db.driver.listen());
+            let listening =
+                tokio::time::timeout(self.db.settings.connect_timeout, self.db.driver.listen());
             match listening.await {
                 Ok(Ok(payloads)) => {
                     let mut bursts = payloads.ready_chunks(256);
@@ -183,10 +184,13 @@ impl Feed {
     async fn announce(self: Arc<Self>) {
         loop {
             self.has_news.notified().await;
-            let hashes: Vec<_> = lock(&self.to_announce).drain().map(|it| format!("{it:x}")).collect();
+            let hashes: Vec<_> =
+                lock(&self.to_announce).drain().map(|it| format!("{it:x}")).collect();
             for hashes in hashes.chunks(HASHES_PER_NOTIFICATION) {
                 let payload = format!("{} {}", self.name, hashes.join(" "));
-                if let Err(error) = (&self.db).fetch(Statement::Notify.into(), &[Arg::Text(&payload)]).await {
+                if let Err(error) =
+                    (&self.db).fetch(Statement::Notify.into(), &[Arg::Text(&payload)]).await
+                {
                     tracing::debug!(%error, "could not notify; other replicas will poll");
                 }
             }

@@ -8,10 +8,12 @@ mod content;
 mod db;
 mod error;
 mod feed;
+mod json;
 mod options;
 mod read;
 mod replica;
 mod store;
+mod transfer;
 mod write;
 
 pub use sqlx;
@@ -19,6 +21,7 @@ pub use sqlx;
 pub use crate::content::limits::MAX_KEY_BYTES;
 pub use crate::db::Migration;
 pub use crate::error::{ConflictReason, DatabaseError, Error, Result};
+pub use crate::json::v03;
 pub use crate::options::StoreOptions;
 pub use crate::replica::{ReplicaHandler, ReplicaHandlerBuilder};
 #[cfg(feature = "encryption")]
@@ -27,6 +30,7 @@ pub use crate::store::{
     Page, Problem, PruneReport, Retention, SqlPushConfigStore, SqlTaskStore, Stats, StoreStatus,
     TaskQuery, TaskRecord, TaskSummary, VerifyReport,
 };
+pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport};
 
 /// No code that holds one of our locks can leave its data half changed, so poison is ignored.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -186,7 +186,8 @@ impl StoreOptions {
     #[cfg(feature = "postgres")]
     pub async fn connect_postgres_pool(self, pool: sqlx::PgPool) -> Result<SqlTaskStore> {
         if self.settings.schema.is_some() {
-            let reason = "`schema` cannot change the application's pool; set the pool's search_path";
+            let reason =
+                "`schema` cannot change the application's pool; set the pool's search_path";
             return Err(Error::Config(reason.to_owned()));
         }
         let driver = db::postgres::Postgres::on_pool(pool, &self.settings);
@@ -238,7 +239,8 @@ impl StoreOptions {
     }
 
     fn check(&self) -> Result<()> {
-        let Settings { max_connections, timeout, attempt_timeout, connect_timeout, .. } = self.settings;
+        let Settings { max_connections, timeout, attempt_timeout, connect_timeout, .. } =
+            self.settings;
         let is_name = |name: &str| (1..=63).contains(&name.len()) && !name.contains('\0');
         let problem = if !(1..=10_000).contains(&max_connections) {
             "max_connections must be from 1 to 10,000"

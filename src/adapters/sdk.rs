@@ -70,7 +70,11 @@ impl PushConfigStore for SqlPushConfigStore {
         Ok(self.save_config(config).await?)
     }
 
-    async fn get(&self, task_id: &str, config_id: &str) -> Result<TaskPushNotificationConfig, A2AError> {
+    async fn get(
+        &self,
+        task_id: &str,
+        config_id: &str,
+    ) -> Result<TaskPushNotificationConfig, A2AError> {
         let configs = self.read_configs(task_id, Some(config_id)).await?;
         configs.into_iter().next().ok_or_else(|| {
             let message = format!("push notification config not found: {config_id}");
@@ -79,7 +83,7 @@ impl PushConfigStore for SqlPushConfigStore {
     }
 
     async fn list(&self, task_id: &str) -> Result<Vec<TaskPushNotificationConfig>, A2AError> {
-        Ok(self.read_configs(task_id, None).await?)
+        Ok(self.for_task(task_id).await?)
     }
 
     async fn delete(&self, task_id: &str, config_id: &str) -> Result<(), A2AError> {
@@ -99,7 +103,9 @@ impl From<Error> for A2AError {
             Error::NotFound { id } => Self::task_not_found(&id),
             Error::NotCancelable { id, .. } => Self::task_not_cancelable(&id),
             Error::Invalid(reason) => Self::invalid_params(reason),
-            Error::Terminal { .. } | Error::Conflict { .. } => Self::invalid_request(error.to_string()),
+            Error::Terminal { .. } | Error::Conflict { .. } => {
+                Self::invalid_request(error.to_string())
+            }
             error => Self::internal(error.into_client_message()),
         }
     }

@@ -24,7 +24,9 @@ pub(crate) fn instant(nanos: i64) -> OffsetDateTime {
 /// A created, updated or ended time that comes from outside the store.
 pub(crate) fn nanos(time: DateTime<Utc>) -> Result<i64> {
     time.timestamp_nanos_opt().ok_or_else(|| {
-        Error::Invalid(format!("{time} is outside the years 1678 to 2261, which record times cover"))
+        Error::Invalid(format!(
+            "{time} is outside the years 1678 to 2261, which record times cover"
+        ))
     })
 }
 

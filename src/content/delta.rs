@@ -62,7 +62,9 @@ impl<'a> Delta<'a> {
             metadata: metadata.as_ref().filter(|_| !old.metadata.same(metadata)),
             messages,
             artifacts,
-            edits: pairs.filter_map(|(index, (old, new))| ArtifactEdit::between(index, old, new)).collect(),
+            edits: pairs
+                .filter_map(|(index, (old, new))| ArtifactEdit::between(index, old, new))
+                .collect(),
             old_metadata: old.metadata.as_ref(),
             old_artifacts,
         })
@@ -110,7 +112,10 @@ impl<'a> Delta<'a> {
 }
 
 /// Splits `new` at the length of `old`, unless it is shorter or has only turned from absent to empty.
-fn split_appended<'a, T>(old: &Option<Vec<T>>, new: &'a Option<Vec<T>>) -> Option<(&'a [T], &'a [T])> {
+fn split_appended<'a, T>(
+    old: &Option<Vec<T>>,
+    new: &'a Option<Vec<T>>,
+) -> Option<(&'a [T], &'a [T])> {
     match (old, new) {
         (None, None) => Some((&[], &[])),
         (None, Some(new)) if !new.is_empty() => Some((&[], new)),

@@ -115,7 +115,9 @@ impl Inspection {
 
     pub fn artifact(&mut self, artifact: &Artifact) -> Result<()> {
         self.weight += size_of::<Artifact>();
-        self.texts([&artifact.artifact_id].into_iter().chain(&artifact.name).chain(&artifact.description));
+        self.texts(
+            [&artifact.artifact_id].into_iter().chain(&artifact.name).chain(&artifact.description),
+        );
         self.texts(artifact.extensions.iter().flatten());
         self.metadata(artifact.metadata.as_ref(), TASK_LEVEL + 1)?;
         self.artifact_parts(&artifact.parts)
@@ -127,7 +129,9 @@ impl Inspection {
 
     fn message(&mut self, message: &Message, level: usize) -> Result<()> {
         self.weight += size_of::<Message>();
-        self.texts([&message.message_id].into_iter().chain(&message.task_id).chain(&message.context_id));
+        self.texts(
+            [&message.message_id].into_iter().chain(&message.task_id).chain(&message.context_id),
+        );
         self.texts(message.extensions.iter().chain(&message.reference_task_ids).flatten());
         self.metadata(message.metadata.as_ref(), level)?;
         self.parts(&message.parts, level + 1)

@@ -51,7 +51,8 @@ impl Body {
 }
 
 pub(crate) fn labels(metadata: Option<&Metadata>) -> Labels {
-    let strings = metadata.into_iter().flatten().filter_map(|(key, value)| Some((key, value.as_str()?)));
+    let strings =
+        metadata.into_iter().flatten().filter_map(|(key, value)| Some((key, value.as_str()?)));
     strings
         .filter(|(key, value)| limits::is_key(key) && limits::is_key(value))
         .map(|(key, value)| (key.clone(), value.to_owned()))

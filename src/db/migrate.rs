@@ -11,7 +11,7 @@ use super::{Backoff, Database, Dialect, Fetch, Row, Session};
 use crate::error::{Error, Fault, Result};
 
 /// The format that this version reads and writes.
-pub(crate) const FORMAT: i64 = 1;
+const FORMAT: i64 = 1;
 
 const LEDGER: &str = "a2a_migrations";
 
@@ -47,12 +47,7 @@ fn migrations(dialect: Dialect) -> Vec<Migration> {
             include_str!("../../migrations/postgres/20261225000000_a2a_format_1.sql")
         }
     };
-    vec![Migration {
-        version: 20_261_225_000_000,
-        description: "a2a format 1",
-        format: 1,
-        sql,
-    }]
+    vec![Migration { version: 20_261_225_000_000, description: "a2a format 1", format: 1, sql }]
 }
 
 impl Database {
@@ -166,7 +161,9 @@ pub(super) async fn run(
 ) -> Result<()> {
     let explain = |error| match error {
         MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) => failed(cause),
-        other => Error::Schema(format!("{LEDGER} does not match this version's migrations: {other}")),
+        other => {
+            Error::Schema(format!("{LEDGER} does not match this version's migrations: {other}"))
+        }
     };
     if baseline > 0 {
         migrator.run_direct(Some(baseline), connection, true).await.map_err(explain)?;

@@ -25,20 +25,13 @@ pub(super) struct Slot {
 
 impl Pool {
     pub fn new(size: usize) -> Arc<Self> {
-        Arc::new(Self {
-            size,
-            slots: Arc::new(Semaphore::new(size)),
-            idle: Mutex::default(),
-        })
+        Arc::new(Self { size, slots: Arc::new(Semaphore::new(size)), idle: Mutex::default() })
     }
 
     /// Waits for a slot, first come first served. The connection is the one used last, if any.
     pub async fn take(self: &Arc<Self>) -> Result<(Slot, Option<Box<dyn Connection>>)> {
         let permit = self.slots.clone().acquire_owned().await;
-        let slot = Slot {
-            pool: self.clone(),
-            _permit: permit.map_err(|_| Error::Closed)?,
-        };
+        let slot = Slot { pool: self.clone(), _permit: permit.map_err(|_| Error::Closed)? };
         Ok((slot, lock(&self.idle).pop()))
     }
 

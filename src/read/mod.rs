@@ -108,7 +108,10 @@ pub(crate) async fn push_rows(
 }
 
 /// How many tasks there are in each state that has any, by the state's name.
-pub(crate) async fn counts(mut source: impl Fetch, owner: Option<&str>) -> Result<HashMap<String, i64>> {
+pub(crate) async fn counts(
+    mut source: impl Fetch,
+    owner: Option<&str>,
+) -> Result<HashMap<String, i64>> {
     let owner = [Arg::Text(owner.unwrap_or(""))];
     let rows = source.fetch(Statement::CountsByState.into(), &owner).await?;
     rows.iter().map(|row| Ok((row.text(0)?.to_owned(), row.int(1)?))).collect()

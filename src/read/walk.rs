@@ -30,7 +30,12 @@ impl Walk {
     }
 
     /// Settles on the first `limit` matches in `order` instead.
-    pub async fn choose(&mut self, mut source: impl Fetch, order: Order<'_>, limit: i64) -> Result<()> {
+    pub async fn choose(
+        &mut self,
+        mut source: impl Fetch,
+        order: Order<'_>,
+        limit: i64,
+    ) -> Result<()> {
         let keys = Listing::keys(self.dialect, &self.filter, order, limit);
         for row in source.fetch(keys.sql(), &keys.args).await? {
             self.chosen.push_back((row.text(0)?.to_owned(), row.int(1)?));
@@ -60,7 +65,8 @@ impl Walk {
         }
         let tasks = Listing::tasks(self.dialect, &self.filter, &ids, self.with_artifacts);
         let rows = source.fetch(tasks.sql(), &tasks.args).await?;
-        let by_id = rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
+        let by_id =
+            rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
         let in_order = ids.iter().filter_map(|id| by_id.get(id.as_str()));
         Ok(Some(in_order.map(|row| Stored::decode(row, self.with_artifacts)).collect()))
     }

@@ -14,7 +14,8 @@ use super::{Replica, ReplicaHandler};
 use crate::SqlTaskStore;
 use crate::options::LONGEST_WAIT;
 
-pub(super) type OwnerOf = dyn Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError> + Send + Sync;
+pub(super) type OwnerOf =
+    dyn Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError> + Send + Sync;
 
 type Configure = dyn FnOnce(DefaultRequestHandler) -> DefaultRequestHandler + Send;
 
@@ -56,7 +57,10 @@ impl ReplicaHandlerBuilder {
     /// Another owner's task, or one without an owner, then looks exactly like a missing one.
     pub fn owners(
         mut self,
-        owner_of: impl Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError> + Send + Sync + 'static,
+        owner_of: impl Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError>
+        + Send
+        + Sync
+        + 'static,
     ) -> Self {
         self.owner_of = Some(Box::new(owner_of));
         self

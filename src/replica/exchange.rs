@@ -72,4 +72,3 @@ pub(super) fn with_true_ending(events: Events, exchange: Exchange, turn: Arc<Tur
     });
     ended.boxed()
 }
-

@@ -22,7 +22,8 @@ pub(super) struct LeasedExecutor(pub Arc<Replica>);
 impl AgentExecutor for LeasedExecutor {
     fn execute(&self, context: ExecutorContext) -> Events {
         let message_id = context.message.as_ref().map_or("", |message| &message.message_id);
-        let turn = self.0.turn(&context.task_id).filter(|turn| turn.answers(message_id) && turn.start());
+        let turn =
+            self.0.turn(&context.task_id).filter(|turn| turn.answers(message_id) && turn.start());
         // Without one, the request was dropped as the run was spawned, and the lease is given back.
         let Some(turn) = turn else {
             return stream::empty().boxed();
@@ -34,13 +35,20 @@ impl AgentExecutor for LeasedExecutor {
             .catch_unwind()
             .map(|event| event.unwrap_or_else(|_| Err(A2AError::internal("the agent panicked"))))
             .take_until(async move { watched.until_lost().await });
-        let run = Run { events: events.boxed(), replica: self.0.clone(), turn: EndOnDrop(turn), is_first: true };
+        let run = Run {
+            events: events.boxed(),
+            replica: self.0.clone(),
+            turn: EndOnDrop(turn),
+            is_first: true,
+        };
         stream::unfold(run, |mut run| async move { Some((run.next().await?, run)) }).boxed()
     }
 
     fn cancel(&self, context: ExecutorContext) -> Events {
         match Request::current().as_deref() {
-            Some(Request { kind: Kind::Cancel { calls_executor }, .. }) if !calls_executor.load(SeqCst) => {
+            Some(Request { kind: Kind::Cancel { calls_executor }, .. })
+                if !calls_executor.load(SeqCst) =>
+            {
                 stream::empty().boxed()
             }
             _ => self.0.executor.cancel(context),
@@ -74,8 +82,13 @@ impl Run {
             // A bare message causes no write, so it gets one of its own. A late one the SDK refuses.
             StreamResponse::Message(_) => {
                 if is_first {
-                    let write = self.replica.store.write(&turn.task_id, Op::Edit(Box::new(Edit::EventOnly)));
-                    self.replica.write_as(turn, "update", Write { event: Some(event.clone()), ..write }).await?;
+                    let write = self
+                        .replica
+                        .store
+                        .write(&turn.task_id, Op::Edit(Box::new(Edit::EventOnly)));
+                    self.replica
+                        .write_as(turn, "update", Write { event: Some(event.clone()), ..write })
+                        .await?;
                 }
                 return Ok(event);
             }

@@ -16,9 +16,9 @@ use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 
 use super::builder::OwnerOf;
+use super::exchange::{Exchange, with_true_ending};
 use super::executor::Events;
 use super::request::{Kind, Request, Sending};
-use super::exchange::{Exchange, with_true_ending};
 use super::{Replica, ReplicaHandlerBuilder, upkeep};
 use crate::options::LONGEST_WAIT;
 use crate::{SqlTaskStore, TaskQuery};
@@ -83,7 +83,11 @@ impl ReplicaHandler {
         ReplicaHandlerBuilder::new(executor, store)
     }
 
-    pub(super) fn start(sdk: DefaultRequestHandler, replica: Arc<Replica>, owner_of: Option<Box<OwnerOf>>) -> Self {
+    pub(super) fn start(
+        sdk: DefaultRequestHandler,
+        replica: Arc<Replica>,
+        owner_of: Option<Box<OwnerOf>>,
+    ) -> Self {
         upkeep::start(&replica);
         Self { sdk, replica, owner_of }
     }
@@ -94,7 +98,9 @@ impl ReplicaHandler {
         let replica = &self.replica;
         replica.draining.store(true, SeqCst);
         let mut unfinished = replica.unfinished.subscribe();
-        let _ = tokio::time::timeout(drain.min(LONGEST_WAIT), unfinished.wait_for(|work| *work == 0)).await;
+        let _ =
+            tokio::time::timeout(drain.min(LONGEST_WAIT), unfinished.wait_for(|work| *work == 0))
+                .await;
         let turns = replica.all_turns();
         join_all(turns.iter().map(|turn| async {
             let mut settled = turn.settled.lock().await;
@@ -112,16 +118,28 @@ impl ReplicaHandler {
         let _ = tokio::time::timeout(LAST_WEBHOOKS, unfinished.wait_for(|work| *work == 0)).await;
     }
 
-    fn request(&self, params: &ServiceParams, tenant: &Option<String>, kind: Kind) -> Result<Arc<Request>, A2AError> {
+    fn request(
+        &self,
+        params: &ServiceParams,
+        tenant: &Option<String>,
+        kind: Kind,
+    ) -> Result<Arc<Request>, A2AError> {
         let store = match &self.owner_of {
-            Some(owner_of) => self.replica.store.for_owner(&owner_of(params, tenant.as_deref())?)?,
+            Some(owner_of) => {
+                self.replica.store.for_owner(&owner_of(params, tenant.as_deref())?)?
+            }
             None => self.replica.store.clone(),
         };
         Ok(Arc::new(Request { store, kind }))
     }
 
-    fn exchange(&self, params: &ServiceParams, message: &SendMessageRequest) -> Result<Exchange, A2AError> {
-        self.request(params, &message.tenant, Kind::Send(Sending::new(params, message))).map(Exchange)
+    fn exchange(
+        &self,
+        params: &ServiceParams,
+        message: &SendMessageRequest,
+    ) -> Result<Exchange, A2AError> {
+        self.request(params, &message.tenant, Kind::Send(Sending::new(params, message)))
+            .map(Exchange)
     }
 }
 
@@ -172,7 +190,8 @@ impl RequestHandler for ReplicaHandler {
         request: SendMessageRequest,
     ) -> Result<Events, A2AError> {
         let exchange = self.exchange(params, &request)?;
-        let events = match exchange.0.scope(self.sdk.send_streaming_message(params, request)).await {
+        let events = match exchange.0.scope(self.sdk.send_streaming_message(params, request)).await
+        {
             Ok(events) => events,
             Err(error) => return Err(exchange.refused(error).await),
         };
@@ -183,7 +202,11 @@ impl RequestHandler for ReplicaHandler {
         Ok(with_true_ending(events, exchange, turn))
     }
 
-    async fn get_task(&self, params: &ServiceParams, request: GetTaskRequest) -> Result<Task, A2AError> {
+    async fn get_task(
+        &self,
+        params: &ServiceParams,
+        request: GetTaskRequest,
+    ) -> Result<Task, A2AError> {
         scoped!(self.get_task(params, request))
     }
 
@@ -195,8 +218,13 @@ impl RequestHandler for ReplicaHandler {
         scoped!(self.list_tasks(params, request))
     }
 
-    async fn cancel_task(&self, params: &ServiceParams, request: CancelTaskRequest) -> Result<Task, A2AError> {
-        let scope = self.request(params, &request.tenant, Kind::Cancel { calls_executor: true.into() })?;
+    async fn cancel_task(
+        &self,
+        params: &ServiceParams,
+        request: CancelTaskRequest,
+    ) -> Result<Task, A2AError> {
+        let scope =
+            self.request(params, &request.tenant, Kind::Cancel { calls_executor: true.into() })?;
         scope.scope(self.sdk.cancel_task(params, request)).await
     }
 

@@ -34,16 +34,24 @@ impl Stores {
     }
 
     /// Takes the lease and reads the task in one step, so the turn starts from its latest version.
-    async fn acquire(&self, store: &SqlTaskStore, turn: &Arc<Turn>) -> Result<Option<Task>, A2AError> {
+    async fn acquire(
+        &self,
+        store: &SqlTaskStore,
+        turn: &Arc<Turn>,
+    ) -> Result<Option<Task>, A2AError> {
         let id = turn.task_id.as_str();
         let deadline = Instant::now() + HANDOVER_PATIENCE;
         let mut backoff = Backoff::default();
         loop {
-            let outcome = self.0.write_as(turn, "acquire_lease", store.write(id, Op::Acquire)).await?;
+            let outcome =
+                self.0.write_as(turn, "acquire_lease", store.write(id, Op::Acquire)).await?;
             let head = outcome.head();
             match head.and_then(|head| head.lease_token) {
                 Some(token) if token == turn.lease.token => self.0.admit(turn)?,
-                Some(_) if head.is_some_and(|head| is_interrupted(&head.state)) && Instant::now() < deadline => {
+                Some(_)
+                    if head.is_some_and(|head| is_interrupted(&head.state))
+                        && Instant::now() < deadline =>
+                {
                     tokio::time::sleep_until(backoff.next().min(deadline)).await;
                     continue;
                 }
@@ -67,7 +75,8 @@ impl Stores {
             false => None,
         };
         let write = self.0.store.write_task(task, |task| Op::Update(task, Expect::Any));
-        let outcome = self.0.write_as(&turn, "update", Write { event: turn.take_event(), ..write }).await?;
+        let outcome =
+            self.0.write_as(&turn, "update", Write { event: turn.take_event(), ..write }).await?;
         if let Some(mut settled) = settled {
             *settled = true;
         }
@@ -129,7 +138,9 @@ impl TaskStore for Stores {
                 turn.lose();
             }
             (Some(_held_elsewhere), _) => {
-                if let Some(Request { kind: Kind::Cancel { calls_executor }, .. }) = Request::current().as_deref() {
+                if let Some(Request { kind: Kind::Cancel { calls_executor }, .. }) =
+                    Request::current().as_deref()
+                {
                     calls_executor.store(false, SeqCst);
                 }
             }
@@ -140,11 +151,18 @@ impl TaskStore for Stores {
 
 #[async_trait]
 impl PushConfigStore for Stores {
-    async fn save(&self, config: TaskPushNotificationConfig) -> Result<TaskPushNotificationConfig, A2AError> {
+    async fn save(
+        &self,
+        config: TaskPushNotificationConfig,
+    ) -> Result<TaskPushNotificationConfig, A2AError> {
         self.scoped().push_configs().save(config).await
     }
 
-    async fn get(&self, task_id: &str, config_id: &str) -> Result<TaskPushNotificationConfig, A2AError> {
+    async fn get(
+        &self,
+        task_id: &str,
+        config_id: &str,
+    ) -> Result<TaskPushNotificationConfig, A2AError> {
         self.scoped().push_configs().get(task_id, config_id).await
     }
 

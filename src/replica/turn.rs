@@ -50,7 +50,11 @@ enum Phase {
 
 impl Replica {
     /// A turn that has yet to take its lease. Someone must end it.
-    pub(super) fn begin_turn(self: &Arc<Self>, task_id: &str, caller: Caller) -> Result<Arc<Turn>, A2AError> {
+    pub(super) fn begin_turn(
+        self: &Arc<Self>,
+        task_id: &str,
+        caller: Caller,
+    ) -> Result<Arc<Turn>, A2AError> {
         self.unfinished.send_modify(|turns| *turns += 1);
         if self.draining.load(SeqCst) {
             self.unfinished.send_modify(|turns| *turns -= 1);
@@ -86,7 +90,12 @@ impl Replica {
     }
 
     /// A write that carries `turn`'s token.
-    pub(super) async fn write_as(&self, turn: &Turn, operation: &'static str, write: Write) -> Result<Outcome> {
+    pub(super) async fn write_as(
+        &self,
+        turn: &Turn,
+        operation: &'static str,
+        write: Write,
+    ) -> Result<Outcome> {
         let write = Write { lease: Some(turn.lease), announce: true, ..write };
         let written = self.store.submit(operation, write).await;
         match written {
@@ -157,7 +166,8 @@ impl Replica {
         let outcome = if turn.broken.load(SeqCst) {
             self.abandon(&turn.task_id, turn.lease, STORE_FAILED, false).await?
         } else {
-            self.write_as(turn, "release_lease", self.store.write(&turn.task_id, Op::Release)).await?
+            self.write_as(turn, "release_lease", self.store.write(&turn.task_id, Op::Release))
+                .await?
         };
         let is_canceled = outcome.head().is_some_and(|head| head.state == TaskState::Canceled);
         if outcome.changed || !is_canceled || !turn.admitted.load(SeqCst) {

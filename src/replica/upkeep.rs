@@ -33,7 +33,8 @@ async fn renew(replica: Weak<Replica>, may_recover: mpsc::Sender<()>) {
     let mut contact: Option<(Instant, Instant)> = None;
     while let Some(replica) = replica.upgrade() {
         let (period, started) = (replica.lease_period, Instant::now());
-        let tokens: Vec<_> = replica.all_turns().iter().map(|turn| turn.lease.token.to_string()).collect();
+        let tokens: Vec<_> =
+            replica.all_turns().iter().map(|turn| turn.lease.token.to_string()).collect();
         let renewal = replica.store.renew_leases(&tokens, period.as_millis() as i64);
         match tokio::time::timeout((period / 2).max(Duration::from_secs(1)), renewal).await {
             Ok(Ok(())) => {
@@ -92,10 +93,13 @@ impl Replica {
             // Spawned, so that a task that is failed always has its webhooks called.
             recoveries.push(tokio::spawn(async move {
                 let abandoned = replica.abandon(&id, lease, REPLICA_LOST, true).await;
-                abandoned.inspect_err(|error| tracing::warn!(%error, "a task could not be recovered")).is_ok()
+                abandoned
+                    .inspect_err(|error| tracing::warn!(%error, "a task could not be recovered"))
+                    .is_ok()
             }));
         }
-        let recovered = join_all(recoveries).await.into_iter().filter(|done| matches!(done, Ok(true)));
+        let recovered =
+            join_all(recoveries).await.into_iter().filter(|done| matches!(done, Ok(true)));
         Ok(recovered.count() as i64 == RECOVERIES_PER_ROUND)
     }
 
@@ -131,8 +135,9 @@ impl Replica {
         let Some(sender) = &self.push_sender else {
             return Ok(());
         };
-        let configs = self.store.push_configs().read_configs(task_id, None).await?;
-        let sent = join_all(configs.iter().map(|config| sender.send_push(config, event.clone()))).await;
+        let configs = self.store.push_configs().for_task(task_id).await?;
+        let sent =
+            join_all(configs.iter().map(|config| sender.send_push(config, event.clone()))).await;
         for error in sent.into_iter().filter_map(Result::err) {
             tracing::warn!(%error, "a webhook could not be told that its task failed");
         }

@@ -113,7 +113,10 @@ impl SqlTaskStore {
                 let retry_at = backoff.next();
                 match modified {
                     Err(Error::Conflict { reason: ConflictReason::Version { .. }, .. })
-                        if retry_at < deadline => tokio::time::sleep_until(retry_at).await,
+                        if retry_at < deadline =>
+                    {
+                        tokio::time::sleep_until(retry_at).await
+                    }
                     done => return done,
                 }
             }
@@ -122,7 +125,8 @@ impl SqlTaskStore {
     }
 
     async fn modify_once(&self, id: &str, change: impl FnOnce(&mut Task)) -> Result<StoredTask> {
-        let Stored { head, task: old } = self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
+        let Stored { head, task: old } =
+            self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
         let mut task = old.clone();
         change(&mut task);
         if task.id != id {

@@ -81,7 +81,9 @@ impl KeyRing {
 
     pub(super) fn open(&self, task_id: &str, key_id: &str, row: &PushRow) -> Result<Vec<u8>> {
         let failed = |why: &str| {
-            Error::Key(format!("a push config of task {task_id:?} is encrypted with key {key_id:?}, {why}"))
+            Error::Key(format!(
+                "a push config of task {task_id:?} is encrypted with key {key_id:?}, {why}"
+            ))
         };
         let key = self.keys.iter().find(|(known, _)| known == key_id);
         let (_, cipher) = key.ok_or_else(|| failed("which is not in the key ring"))?;
@@ -90,7 +92,8 @@ impl KeyRing {
             let payload = Payload { msg: sealed, aad: &binding(task_id, row) };
             cipher.decrypt(&XNonce::from(*nonce), payload).ok()
         });
-        opened.ok_or_else(|| failed("and does not decrypt: the key is wrong, or the row was altered"))
+        opened
+            .ok_or_else(|| failed("and does not decrypt: the key is wrong, or the row was altered"))
     }
 }
 
@@ -141,7 +144,10 @@ impl SqlTaskStore {
             loop {
                 let args = [Arg::Text(&after), Arg::Int(TASKS_PER_ROUND)];
                 let rows = self.db().fetch(Statement::TasksWithPushConfigs.into(), &args).await?;
-                let ids = rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<Vec<_>>>()?;
+                let ids = rows
+                    .iter()
+                    .map(|row| Ok(row.text(0)?.to_owned()))
+                    .collect::<Result<Vec<_>>>()?;
                 let by_task = read::push_rows(self.db(), &ids, None).await?;
                 let tasks = by_task.into_iter().map(|(id, rows)| self.reencrypt(id, rows, current));
                 count += try_join_all(tasks).await?.into_iter().sum::<u64>();

@@ -91,7 +91,8 @@ impl SqlTaskStore {
     /// [`Error::Invalid`] for a malformed token, a page size out of range, or metadata that is
     /// not indexed.
     pub async fn page(&self, query: &TaskQuery) -> Result<Page<Task>> {
-        let page = self.read_page(query, !query.without_artifacts, |stored| query.trim(stored.task));
+        let page =
+            self.read_page(query, !query.without_artifacts, |stored| query.trim(stored.task));
         self.traced("list", page).await
     }
 
@@ -145,7 +146,12 @@ impl SqlTaskStore {
     ///
     /// Only [the common ones](Self#errors).
     pub async fn find_active(&self, context_id: &str) -> Result<Option<TaskRecord>> {
-        let active = STATES.map(|(state, _)| state).into_iter().filter(|state| !state.is_terminal());
+        Ok(self.read_active(context_id).await?.map(TaskRecord::new))
+    }
+
+    pub(crate) async fn read_active(&self, context_id: &str) -> Result<Option<Stored>> {
+        let active =
+            STATES.map(|(state, _)| state).into_iter().filter(|state| !state.is_terminal());
         let query = TaskQuery::new().context(context_id).states(active);
         self.traced("find_active", async {
             // The task that was chosen may end before it is read.
@@ -155,7 +161,7 @@ impl SqlTaskStore {
                     break;
                 };
                 if let Some(stored) = group.pop() {
-                    return Ok(Some(TaskRecord::new(stored?)));
+                    return stored.map(Some);
                 }
             }
             Ok(None)
@@ -184,21 +190,25 @@ impl SqlTaskStore {
             return Ok(Page { items: Vec::new(), total: 0, next_page_token: None });
         };
         // One row more than the page shows whether there is another.
-        let page = Listing::page(self.db().dialect(), &filter, after.as_ref(), size + 1, with_artifacts);
+        let page =
+            Listing::page(self.db().dialect(), &filter, after.as_ref(), size + 1, with_artifacts);
         let rows = self.db().fetch(page.sql(), &page.args).await?;
         let total = match rows.first() {
             Some(row) => row.optional_int(column::TOTAL)?.unwrap_or(0).max(0) as u64,
             None if after.is_some() => self.count(query).await?,
             None => 0,
         };
-        let placed = rows.iter().map(|row| Ok(((row.text(column::STATUS_TIME)?, row.text(column::ID)?), row)));
+        let placed = rows
+            .iter()
+            .map(|row| Ok(((row.text(column::STATUS_TIME)?, row.text(column::ID)?), row)));
         let mut placed = placed.collect::<Result<Vec<_>>>()?;
         placed.sort_by(|(a, _), (b, _)| b.cmp(a));
         let next_page_token = (placed.len() > size).then(|| {
             let ((status_time, id), _) = placed[size - 1];
             cursor::encode(&Position { status_time: status_time.to_owned(), id: id.to_owned() })
         });
-        let items = placed.iter().take(size).map(|(_, row)| Stored::decode(row, with_artifacts).map(&item));
+        let items =
+            placed.iter().take(size).map(|(_, row)| Stored::decode(row, with_artifacts).map(&item));
         Ok(Page { items: items.collect::<Result<_>>()?, total, next_page_token })
     }
 }

@@ -167,7 +167,9 @@ impl SqlTaskStore {
     /// For operations on the whole database, which would reach past an owner's scope.
     pub(crate) fn require_unscoped(&self) -> Result<()> {
         match self.owner {
-            Some(_) => Err(Error::Invalid("this needs a handle that is not scoped to an owner".into())),
+            Some(_) => {
+                Err(Error::Invalid("this needs a handle that is not scoped to an owner".into()))
+            }
             None => Ok(()),
         }
     }

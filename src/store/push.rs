@@ -30,6 +30,15 @@ impl SqlTaskStore {
 }
 
 impl SqlPushConfigStore {
+    /// A task's configs, oldest first. Unlike the trait's `list`, its error names the cause.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Key`] if one is encrypted under a key that is missing or wrong.
+    pub async fn for_task(&self, task_id: &str) -> Result<Vec<TaskPushNotificationConfig>> {
+        self.read_configs(task_id, None).await
+    }
+
     pub(crate) async fn save_config(
         &self,
         mut config: TaskPushNotificationConfig,
@@ -41,7 +50,10 @@ impl SqlPushConfigStore {
         if config.task_id.is_empty() {
             return invalid("task_id cannot be empty");
         }
-        check_key("push config id", config.id.get_or_insert_with(|| uuid::Uuid::now_v7().to_string()))?;
+        check_key(
+            "push config id",
+            config.id.get_or_insert_with(|| uuid::Uuid::now_v7().to_string()),
+        )?;
         if to_json(&config)?.len() > MAX_CONFIG_BYTES {
             return invalid("is larger than 64 KiB");
         }
@@ -60,17 +72,23 @@ impl SqlPushConfigStore {
         let wanted = config_id.map(to_json).transpose()?;
         let read = async {
             let rows = self.missing_as_empty(self.rows(task_id).await)?;
-            let rows = rows.iter().filter(|row| wanted.as_ref().is_none_or(|id| row.config_id == *id));
+            let rows =
+                rows.iter().filter(|row| wanted.as_ref().is_none_or(|id| row.config_id == *id));
             rows.map(|row| self.store.shared.options.vault.open(task_id, row)).collect()
         };
         self.store.traced("list_push_configs", read).await
     }
 
     /// Without a `config_id`, all of the task's configs.
-    pub(crate) async fn delete_configs(&self, task_id: &str, config_id: Option<&str>) -> Result<()> {
+    pub(crate) async fn delete_configs(
+        &self,
+        task_id: &str,
+        config_id: Option<&str>,
+    ) -> Result<()> {
         let config_id = config_id.map(to_json).transpose()?;
         let edit = config_id.map_or(PushEdit::Clear, |config_id| PushEdit::Remove { config_id });
-        let deleted = self.store.submit("delete_push_config", self.store.write(task_id, Op::Push(edit)));
+        let deleted =
+            self.store.submit("delete_push_config", self.store.write(task_id, Op::Push(edit)));
         self.missing_as_empty(deleted.await.map(drop))
     }
 

@@ -116,7 +116,8 @@ impl SqlTaskStore {
                 report.idle = self.expire(Statement::IdleBefore, clock::ago(age), None).await?;
             }
             if let Some(cap) = retention.max_tasks {
-                report.over_cap = self.expire(Statement::EndedBefore, clock::now(), Some(cap)).await?;
+                report.over_cap =
+                    self.expire(Statement::EndedBefore, clock::now(), Some(cap)).await?;
             }
             while self.trim_events().await? {}
             Ok(report)
@@ -136,7 +137,8 @@ impl SqlTaskStore {
             let idle = self.count_older(Statement::CountIdleBefore, retention.idle_for).await?;
             let mut over_cap = 0;
             if let Some(cap) = retention.max_tasks {
-                let evictable = self.count_older(Statement::CountEndedBefore, Some(Duration::ZERO)).await?;
+                let evictable =
+                    self.count_older(Statement::CountEndedBefore, Some(Duration::ZERO)).await?;
                 let excess = self.excess_over(cap).await?.saturating_sub(ended + idle);
                 over_cap = excess.min(evictable.saturating_sub(ended));
             }
@@ -167,7 +169,8 @@ impl SqlTaskStore {
                 // Counting after choosing errs toward too few, if another replica prunes as well.
                 rows.truncate(self.excess_over(cap).await? as usize);
             }
-            let round = rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<Vec<_>>>()?;
+            let round =
+                rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<Vec<_>>>()?;
             // A task that is written again each time is left for the next sweep.
             if round.is_empty() || round == last_round {
                 return Ok(removed);
@@ -176,7 +179,8 @@ impl SqlTaskStore {
                 let write = self.write(row.text(0)?, Op::Expire { revision: row.int(1)? });
                 self.shared.writer.submit(write).await
             });
-            removed += try_join_all(deletes).await?.iter().filter(|outcome| outcome.changed).count() as u64;
+            removed += try_join_all(deletes).await?.iter().filter(|outcome| outcome.changed).count()
+                as u64;
             last_round = round;
         }
     }

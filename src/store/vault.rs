@@ -20,7 +20,8 @@ impl Vault {
 
     #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
     pub fn seal(&self, task_id: &str, config: &TaskPushNotificationConfig) -> Result<PushRow> {
-        let row = PushRow { config_id: to_json(&config.id)?, key_id: None, config: to_json(config)? };
+        let row =
+            PushRow { config_id: to_json(&config.id)?, key_id: None, config: to_json(config)? };
         #[cfg(feature = "encryption")]
         if let Some(keys) = &self.keys {
             return keys.seal(task_id, row);
@@ -32,7 +33,10 @@ impl Vault {
         // serde's message could quote a credential.
         let parse = |json: &[u8]| {
             serde_json::from_slice(json).map_err(|_| {
-                Error::corrupt(task_id, format_args!("its push config {} does not decode", row.config_id))
+                Error::corrupt(
+                    task_id,
+                    format_args!("its push config {} does not decode", row.config_id),
+                )
             })
         };
         let Some(key_id) = &row.key_id else {

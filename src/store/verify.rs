@@ -113,7 +113,8 @@ impl SqlTaskStore {
                 report.add(Problem::new(None, reason));
             }
             for row in snapshot.fetch(Statement::Orphans.into(), &[]).await? {
-                let reason = format!("{} has rows for a task or version that does not exist", row.text(0)?);
+                let reason =
+                    format!("{} has rows for a task or version that does not exist", row.text(0)?);
                 report.add(Problem::new(Some(row.text(1)?), reason));
             }
             snapshot.commit().await?;
@@ -147,7 +148,10 @@ impl SqlTaskStore {
             };
             let id = stored.head.id.as_str();
             for column in disagreements(&stored, &indexed.remove(id).unwrap_or_default()) {
-                report.add(Problem::new(Some(id), format_args!("{column} disagrees with its content")));
+                report.add(Problem::new(
+                    Some(id),
+                    format_args!("{column} disagrees with its content"),
+                ));
             }
             for row in push.get(id).into_iter().flatten() {
                 if !vault.can_check(row) {
@@ -167,7 +171,10 @@ fn disagreements(Stored { head, task }: &Stored, indexed: &Labels) -> Vec<&'stat
         ("status_time", head.status_time == clock::status_time(task.status.timestamp)),
         ("ended_at", head.ended_at.is_some() == task.status.state.is_terminal()),
         ("message_count", head.message_count == task.history.as_ref().map(|it| it.len() as i64)),
-        ("artifact_count", head.artifact_count == task.artifacts.as_ref().map(|it| it.len() as i64)),
+        (
+            "artifact_count",
+            head.artifact_count == task.artifacts.as_ref().map(|it| it.len() as i64),
+        ),
         ("a2a_task_labels", *indexed == labels(task.metadata.as_ref())),
     ];
     checks.into_iter().filter_map(|(column, agrees)| (!agrees).then_some(column)).collect()

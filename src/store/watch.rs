@@ -89,7 +89,8 @@ impl Follower {
             return Ok(());
         }
         if self.seen.version < after || self.seen.events_from.is_none_or(|from| from > after + 1) {
-            let Stored { head, task } = self.store.read(&id).await?.ok_or_else(|| Error::not_found(&id))?;
+            let Stored { head, task } =
+                self.store.read(&id).await?.ok_or_else(|| Error::not_found(&id))?;
             self.read_through = head.version;
             self.ready.push_back(StreamResponse::Task(task));
             return self.see(Some(head));

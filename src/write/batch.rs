@@ -25,7 +25,11 @@ pub(super) fn bytes_to_send(job: &Job) -> usize {
 
 /// Afterwards each job has a refusal, or a plan that is committed, or neither and must go again.
 /// Returns the ids of the tasks that were evicted to make room.
-pub(super) async fn commit(db: &Arc<Database>, jobs: &mut [Job], rules: Rules) -> Result<Vec<String>> {
+pub(super) async fn commit(
+    db: &Arc<Database>,
+    jobs: &mut [Job],
+    rules: Rules,
+) -> Result<Vec<String>> {
     let mut session = db.writer().await?;
     if jobs.iter().all(|job| job.plan.is_some()) {
         send(&mut session, jobs, &[]).await?;
@@ -38,15 +42,21 @@ pub(super) async fn commit(db: &Arc<Database>, jobs: &mut [Job], rules: Rules) -
     committed
 }
 
-async fn commit_locked(session: &mut Session, jobs: &mut [Job], rules: Rules) -> Result<Vec<String>> {
+async fn commit_locked(
+    session: &mut Session,
+    jobs: &mut [Job],
+    rules: Rules,
+) -> Result<Vec<String>> {
     session.begin(Begin::Write).await?;
-    let max_tasks = rules.max_tasks.filter(|_| jobs.iter().any(|job| capacity::may_create(&job.write)));
+    let max_tasks =
+        rules.max_tasks.filter(|_| jobs.iter().any(|job| capacity::may_create(&job.write)));
     if max_tasks.is_some() {
         session.fetch(Statement::LockCap.into(), &[]).await?;
     }
     let ids: Vec<_> = jobs.iter().map(|job| job.write.id.clone()).collect();
     let rows = session.fetch(Statement::LockHeads.into(), &[Arg::Texts(&ids)]).await?;
-    let mut rows = rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
+    let mut rows =
+        rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
 
     let mut bytes = 0;
     for job in jobs.iter_mut() {
@@ -60,7 +70,9 @@ async fn commit_locked(session: &mut Session, jobs: &mut [Job], rules: Rules) ->
         };
         match decided {
             Ok(plan) => job.plan = Some(plan),
-            Err(error) if error.cause().is_some() || matches!(error, Error::Closed) => return Err(error),
+            Err(error) if error.cause().is_some() || matches!(error, Error::Closed) => {
+                return Err(error);
+            }
             Err(refusal) => job.refusal = Some(refusal),
         }
         bytes += job.plan.as_ref().map_or(0, |_| bytes_to_send(job));
@@ -109,11 +121,14 @@ async fn decide(
             Err(Halt::Refused(refusal)) => return Err(refusal),
             Err(Halt::NeedsTask) => {
                 let stored = read::task(&mut *session, id, None).await?;
-                let stored = stored.ok_or_else(|| Error::corrupt(id, "it vanished while locked"))?;
-                known = Some(Known { snapshot: Some(Snapshot::of(stored.task)?), head: stored.head });
+                let stored =
+                    stored.ok_or_else(|| Error::corrupt(id, "it vanished while locked"))?;
+                known =
+                    Some(Known { snapshot: Some(Snapshot::of(stored.task)?), head: stored.head });
             }
             Err(Halt::NeedsPushConfigs) => {
-                let mut rows = read::push_rows(&mut *session, std::slice::from_ref(id), None).await?;
+                let mut rows =
+                    read::push_rows(&mut *session, std::slice::from_ref(id), None).await?;
                 push = Some(rows.remove(id).unwrap_or_default());
             }
         }

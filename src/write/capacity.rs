@@ -22,7 +22,11 @@ pub(super) fn counts_toward_cap(write: &Write, plan: &Plan) -> bool {
 
 /// Returns the deletes that let the jobs' creates in. A create that cannot fit is refused, and one
 /// whose room is held by another write goes again.
-pub(super) async fn make_room(session: &mut Session, jobs: &mut [Job], max_tasks: u64) -> Result<Vec<Mutation>> {
+pub(super) async fn make_room(
+    session: &mut Session,
+    jobs: &mut [Job],
+    max_tasks: u64,
+) -> Result<Vec<Mutation>> {
     let cap = i64::try_from(max_tasks).unwrap_or(i64::MAX);
     let counts = read::counts(&mut *session, None).await?;
     let is_active = |state: &str| !state_named(state).is_some_and(|state| state.is_terminal());
@@ -42,7 +46,8 @@ pub(super) async fn make_room(session: &mut Session, jobs: &mut [Job], max_tasks
 
     let (mut evictions, mut admitted) = (Vec::new(), false);
     for job in jobs {
-        let Some(plan) = job.plan.as_ref().filter(|plan| counts_toward_cap(&job.write, plan)) else {
+        let Some(plan) = job.plan.as_ref().filter(|plan| counts_toward_cap(&job.write, plan))
+        else {
             continue;
         };
         let stays_active = plan.outcome.head().is_some_and(|head| head.ended_at.is_none());

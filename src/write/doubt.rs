@@ -21,7 +21,11 @@ impl Verdict {
 }
 
 /// `now` is the task's row, read under its lock.
-pub(super) async fn settle(session: &mut Session, sent: &Mutation, now: Option<&Head>) -> Result<Verdict> {
+pub(super) async fn settle(
+    session: &mut Session,
+    sent: &Mutation,
+    now: Option<&Head>,
+) -> Result<Verdict> {
     let after = &sent.head;
     let same_task = now.filter(|now| now.created_at == after.created_at);
     if sent.delete {

@@ -23,11 +23,13 @@ use tokio::time::Instant;
 use self::cache::Cache;
 use self::job::Job;
 use self::lane::Lane;
-pub(crate) use self::op::{Edit, Expect, Known, Lease, Op, Outcome, PushEdit, Restore, Snapshot, Write};
+pub(crate) use self::op::{
+    Edit, Expect, Known, Lease, Op, Outcome, PushEdit, Restore, Snapshot, Write,
+};
 pub(crate) use self::plan::is_interrupted;
 use self::plan::{Halt, Plan, Rules, plan};
 pub(crate) use self::version::status_update;
-use crate::content::limits::{Inspection, check_key};
+use crate::content::limits::is_key;
 use crate::db::rows::random_id;
 use crate::db::{Database, timed_out};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -104,17 +106,14 @@ impl Writer {
     pub async fn submit_knowing(&self, write: Write, known: Option<Known>) -> Result<Outcome> {
         let timeout = self.shared.db.settings.timeout;
         let deadline = Instant::now() + timeout;
-        let (lane, rules) = &self.lanes[self.hasher.hash_one(&write.id) as usize % self.lanes.len()];
-        if let Err(invalid) = check_key("task id", &write.id) {
+        let (lane, rules) =
+            &self.lanes[self.hasher.hash_one(&write.id) as usize % self.lanes.len()];
+        if !is_key(&write.id) {
             // No such task can exist, so the answer needs no database.
-            return match plan(&write, None, None, *rules) {
-                Ok(plan) => Ok(plan.outcome),
-                Err(Halt::Refused(error)) => Err(error),
-                Err(_) => Err(invalid),
-            };
+            return self.rehearse(&write);
         }
         let guess = self.guess(&write, known.as_ref(), *rules);
-        let weight = weight(&write, guess.as_ref())?;
+        let weight = guess.as_ref().map_or_else(|| write.weight(), |guess| Ok(guess.weight()))?;
         let units = (weight / QUEUE_UNIT_BYTES + 1).min(self.room_units as usize) as u32;
         let room = tokio::time::timeout_at(deadline, self.room.clone().acquire_many_owned(units));
         let Ok(room) = room.await else {
@@ -126,6 +125,15 @@ impl Writer {
         let (job, ticket) = Job::new(write, known.clone(), guess, weight, room);
         lane.send(job).map_err(|_| Error::Closed)?;
         ticket.answer(deadline, timeout).await
+    }
+
+    /// What `write` would come to if its task did not exist. Nothing is written.
+    pub fn rehearse(&self, write: &Write) -> Result<Outcome> {
+        match plan(write, None, None, self.lanes[0].1) {
+            Ok(plan) => Ok(plan.outcome),
+            Err(Halt::Refused(error)) => Err(error),
+            Err(Halt::NeedsTask | Halt::NeedsPushConfigs) => Err(Error::not_found(&write.id)),
+        }
     }
 
     /// A plan that can be sent without reading anything first.
@@ -167,25 +175,4 @@ impl Writer {
         self.room.close();
         drop(drained);
     }
-}
-
-/// About how much memory a write holds while it waits.
-fn weight(write: &Write, guess: Option<&Plan>) -> Result<usize> {
-    if let Some(Plan { mutation: Some(mutation), outcome }) = guess {
-        let snapshot = outcome.known.as_ref().and_then(|known| known.snapshot.as_ref());
-        return Ok(mutation.texts.len() + snapshot.map_or(0, |snapshot| snapshot.weight));
-    }
-    let mut inspection = Inspection::default();
-    match &write.op {
-        Op::Create(task) | Op::Put(task) | Op::Update(task, _) => inspection.task(task)?,
-        Op::Restore(restore) => inspection.task(&restore.task)?,
-        Op::Edit(edit) => match &**edit {
-            Edit::Status(status) => inspection.status(status)?,
-            Edit::Artifact(artifact) => inspection.artifact(artifact)?,
-            Edit::Message(message) => inspection.history(std::slice::from_ref(message))?,
-            Edit::EventOnly => {}
-        },
-        _ => {}
-    }
-    Ok(inspection.weight)
 }

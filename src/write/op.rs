@@ -38,6 +38,23 @@ impl Write {
             now: clock::now(),
         }
     }
+
+    /// About how much memory its input takes. Fails if that input could never be stored.
+    pub fn weight(&self) -> Result<usize> {
+        let mut inspection = Inspection::default();
+        match &self.op {
+            Op::Create(task) | Op::Put(task) | Op::Update(task, _) => inspection.task(task)?,
+            Op::Restore(restore) => inspection.task(&restore.task)?,
+            Op::Edit(edit) => match &**edit {
+                Edit::Status(status) => inspection.status(status)?,
+                Edit::Artifact(artifact) => inspection.artifact(artifact)?,
+                Edit::Message(message) => inspection.history(std::slice::from_ref(message))?,
+                Edit::EventOnly => {}
+            },
+            _ => {}
+        }
+        Ok(inspection.weight)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -55,15 +72,22 @@ pub(crate) enum Op {
     Cancel,
     Delete,
     /// Deletes the task if it is still at this revision and no live lease holds it.
-    Expire { revision: i64 },
+    Expire {
+        revision: i64,
+    },
     /// Takes the lease if the task is open and free. Either way, the outcome holds the task.
     Acquire,
     Release,
     /// Ends the lease of a turn that will not finish, and fails the task unless it awaits input.
-    Abandon { reason: &'static str, only_if_expired: bool },
+    Abandon {
+        reason: &'static str,
+        only_if_expired: bool,
+    },
     Push(PushEdit),
     /// Drops change rows that were kept for subscribers since before this time.
-    Trim { kept_before: i64 },
+    Trim {
+        kept_before: i64,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -71,7 +95,10 @@ pub(crate) enum Expect {
     Any,
     Version(i64),
     /// Versions repeat after a delete; write ids do not.
-    Write { version: i64, write_id: i64 },
+    Write {
+        version: i64,
+        write_id: i64,
+    },
 }
 
 /// A change that needs nothing of the task but its head.
@@ -99,7 +126,9 @@ pub(crate) struct Restore {
 /// Each can be repeated without harm.
 pub(crate) enum PushEdit {
     Save(PushRow),
-    Remove { config_id: String },
+    Remove {
+        config_id: String,
+    },
     Clear,
     /// Replaces each first row, if it is still there, by the second.
     #[cfg(feature = "encryption")]
@@ -133,6 +162,7 @@ pub(crate) struct Known {
 pub(crate) struct Outcome {
     /// The task afterwards. `None` if there is none.
     pub known: Option<Known>,
+    pub existed: bool,
     pub changed: bool,
     pub previous_lease: Option<i64>,
 }

@@ -44,6 +44,7 @@ impl Plan {
     pub fn applying(mutation: Mutation, snapshot: Option<Snapshot>) -> Self {
         let outcome = Outcome {
             known: (!mutation.delete).then(|| Known { head: mutation.head.clone(), snapshot }),
+            existed: mutation.before.is_some(),
             changed: true,
             previous_lease: mutation.before.as_ref().and_then(|head| head.lease_token),
         };
@@ -54,9 +55,20 @@ impl Plan {
         Self::applying(Mutation { delete: true, ..Mutation::of(head) }, None)
     }
 
+    /// About how much memory it holds while it waits.
+    pub fn weight(&self) -> usize {
+        let snapshot = self.outcome.known.as_ref().and_then(|known| known.snapshot.as_ref());
+        self.mutation.as_ref().map_or(0, |it| it.texts.len()) + snapshot.map_or(0, |it| it.weight)
+    }
+
     fn leaving(known: Option<&Known>) -> Self {
         let previous_lease = known.and_then(|known| known.head.lease_token);
-        let outcome = Outcome { known: known.cloned(), changed: false, previous_lease };
+        let outcome = Outcome {
+            known: known.cloned(),
+            existed: known.is_some(),
+            changed: false,
+            previous_lease,
+        };
         Self { mutation: None, outcome }
     }
 }

@@ -57,7 +57,9 @@ impl Versioner<'_> {
         let mut task = loaded(known)?.clone();
         match edit {
             Edit::Status(status) => task.status = status.clone(),
-            Edit::Artifact(artifact) => task.artifacts.get_or_insert_default().push(artifact.clone()),
+            Edit::Artifact(artifact) => {
+                task.artifacts.get_or_insert_default().push(artifact.clone())
+            }
             Edit::Message(message) => task.history.get_or_insert_default().push(message.clone()),
             Edit::EventOnly => {}
         }
@@ -86,7 +88,8 @@ impl Versioner<'_> {
         head.ended_at = head.state.is_terminal().then(|| restore.ended_at.unwrap_or(now));
         (head.events_from, head.trim_version, head.trim_since) = (None, None, None);
         mutation.trim_through = before.map(|_| i64::MAX);
-        mutation.push = (before.is_some() || !restore.push.is_empty()).then(|| restore.push.clone());
+        mutation.push =
+            (before.is_some() || !restore.push.is_empty()).then(|| restore.push.clone());
         Ok(Plan::applying(mutation, Some(snapshot)))
     }
 
@@ -151,7 +154,8 @@ impl Versioner<'_> {
         head.size = body.size;
         head.message_count = task.history.as_ref().map(|list| list.len() as i64);
         head.artifact_count = task.artifacts.as_ref().map(|list| list.len() as i64);
-        (head.folded_version, head.listed_version, head.pending_size) = (head.version, head.version, 0);
+        (head.folded_version, head.listed_version, head.pending_size) =
+            (head.version, head.version, 0);
         mutation.texts = body.texts;
         mutation.writes_body = true;
         let labels = labels(task.metadata.as_ref());
@@ -197,21 +201,25 @@ impl Versioner<'_> {
             Inspection::default().event(event)?;
             let text = to_json(event)?;
             if text.len() > 2 * self.rules.max_task_bytes.max(head.size as usize).max(1 << 20) {
-                return Err(Error::Invalid("the event is far larger than a task may be".to_owned()));
+                return Err(Error::Invalid(
+                    "the event is far larger than a task may be".to_owned(),
+                ));
             }
             return Ok(Some(text));
         }
         let event = match &self.write.op {
             Op::Edit(edit) => match &**edit {
                 Edit::Status(status) => Some(status_event(head, status)),
-                Edit::Artifact(artifact) => Some(StreamResponse::ArtifactUpdate(TaskArtifactUpdateEvent {
-                    task_id: head.id.clone(),
-                    context_id: head.context_id.clone(),
-                    artifact: artifact.clone(),
-                    append: None,
-                    last_chunk: None,
-                    metadata: None,
-                })),
+                Edit::Artifact(artifact) => {
+                    Some(StreamResponse::ArtifactUpdate(TaskArtifactUpdateEvent {
+                        task_id: head.id.clone(),
+                        context_id: head.context_id.clone(),
+                        artifact: artifact.clone(),
+                        append: None,
+                        last_chunk: None,
+                        metadata: None,
+                    }))
+                }
                 Edit::Message(_) | Edit::EventOnly => None,
             },
             Op::Cancel | Op::Abandon { .. } => task.map(|task| status_event(head, &task.status)),
@@ -225,7 +233,11 @@ fn status_event(head: &Head, status: &TaskStatus) -> StreamResponse {
     status_update(&head.id, &head.context_id, status)
 }
 
-pub(crate) fn status_update(task_id: &str, context_id: &str, status: &TaskStatus) -> StreamResponse {
+pub(crate) fn status_update(
+    task_id: &str,
+    context_id: &str,
+    status: &TaskStatus,
+) -> StreamResponse {
     StreamResponse::StatusUpdate(TaskStatusUpdateEvent {
         task_id: task_id.to_owned(),
         context_id: context_id.to_owned(),

@@ -58,7 +58,8 @@ pub(super) async fn apply(
     relaxed_durability: bool,
 ) -> sqlx::Result<Vec<String>> {
     let writes: Vec<_> = batch.iter().map(|mutation| Write::of(mutation)).collect();
-    let writes = serde_json::to_string(&writes).map_err(|error| sqlx::Error::Encode(error.into()))?;
+    let writes =
+        serde_json::to_string(&writes).map_err(|error| sqlx::Error::Encode(error.into()))?;
     let mut query = sqlx::query_scalar(APPLY).bind(writes);
     for column in 0..5 {
         let texts: Vec<_> = batch.iter().map(|mutation| mutation.texts.columns()[column]).collect();

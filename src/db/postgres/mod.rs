@@ -13,7 +13,7 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, SqlStr};
 
 use super::driver::{Connection, Held, PoolSize, classify};
 use super::rows::Mutation;
-use super::sql::{CHANNEL, LOCK_CLASS};
+use super::sql::{CHANNEL, LOCK_CLASS, quoted};
 use super::{Arg, Begin, Dialect, Driver, Row, Settings};
 use crate::error::{Error, Fault, Result};
 
@@ -130,7 +130,8 @@ impl Connection for Link {
                 .await
             }
             Begin::Snapshot => {
-                self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off").await
+                self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off")
+                    .await
             }
         }
     }
@@ -165,7 +166,8 @@ impl Connection for Link {
             // `IF NOT EXISTS` would need the right to create schemas even where this one exists.
             let exists = sqlx::query("SELECT 1 FROM pg_namespace WHERE nspname = $1").bind(schema);
             if exists.fetch_optional(&mut *transaction).await.map_err(failed)?.is_none() {
-                let create = sqlx::query(AssertSqlSafe(format!("CREATE SCHEMA {}", quoted(schema))));
+                let create =
+                    sqlx::query(AssertSqlSafe(format!("CREATE SCHEMA {}", quoted(schema))));
                 create.execute(&mut *transaction).await.map_err(failed)?;
             }
         }
@@ -182,10 +184,6 @@ impl Connection for Link {
             drop(connection.detach());
         }
     }
-}
-
-fn quoted(identifier: &str) -> String {
-    format!("\"{}\"", identifier.replace('"', "\"\""))
 }
 
 fn failed(error: sqlx::Error) -> Error {

@@ -41,8 +41,10 @@ pub(super) fn parse(text: &str) -> Result<PgConnectOptions> {
     if stray_at || url.fragment().is_some() {
         return Err(invalid(&"it has a stray @ or #"));
     }
-    let (known, ignored): (Vec<_>, Vec<_>) = (url.query_pairs().into_owned())
-        .partition(|(key, _)| KNOWN_PARAMETERS.contains(&key.as_str()) || key.starts_with("options["));
+    let (known, ignored): (Vec<_>, Vec<_>) =
+        (url.query_pairs().into_owned()).partition(|(key, _)| {
+            KNOWN_PARAMETERS.contains(&key.as_str()) || key.starts_with("options[")
+        });
     for (parameter, _) in ignored {
         tracing::warn!(?parameter, "ignoring an unknown parameter of the Postgres URL");
     }

@@ -22,7 +22,9 @@ impl Dialect {
     /// What `Head::decode` reads, of the task `t`.
     pub(super) fn head_columns(self) -> String {
         let (columns, now) = (Head::COLUMNS, self.now_ms());
-        format!("{columns}, CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms - {now} END")
+        format!(
+            "{columns}, CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms - {now} END"
+        )
     }
 
     /// A list parameter as the table `w`, with the column `value`.

@@ -33,6 +33,7 @@ pub(crate) const END_OF_TIME: &str = "~";
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Order<'a> {
     IdAfter(Option<&'a str>),
+    #[cfg_attr(not(feature = "adk"), allow(dead_code))]
     OldestCreated,
     LatestUpdated,
 }
@@ -164,7 +165,9 @@ impl<'a> Listing<'a> {
         let states = if filter.states.is_empty() { &every_state[..] } else { &filter.states };
         let scans = states.iter().map(|state| {
             let state = self.text(state);
-            format!("FROM a2a_tasks t WHERE {index} AND t.state = {state} AND t.status_time >= {since}")
+            format!(
+                "FROM a2a_tasks t WHERE {index} AND t.state = {state} AND t.status_time >= {since}"
+            )
         });
         scans.collect()
     }
@@ -177,7 +180,9 @@ impl<'a> Listing<'a> {
         } else if let Some((key, value)) = filter.labels.first() {
             let task = self.dialect.join("a2a_tasks", "t", "id = l.task_id");
             let (key, value, rest) = (self.text(key), self.text(value), self.rest(Driving::Label));
-            format!("FROM a2a_task_labels l {task} WHERE l.key = {key} AND l.value = {value} AND {rest}")
+            format!(
+                "FROM a2a_task_labels l {task} WHERE l.key = {key} AND l.value = {value} AND {rest}"
+            )
         } else {
             format!("FROM a2a_tasks t WHERE {}", self.rest(Driving::Id))
         }
@@ -190,7 +195,8 @@ impl<'a> Listing<'a> {
         if let Some(owner) = &filter.owner {
             terms.push(format!("t.owner || '' = {}", self.text(owner)));
         }
-        if let Some(context_id) = filter.context_id.as_ref().filter(|_| driving != Driving::Context) {
+        if let Some(context_id) = filter.context_id.as_ref().filter(|_| driving != Driving::Context)
+        {
             terms.push(format!("t.context_id || '' = {}", self.text(context_id)));
         }
         terms.extend(self.state_among("t.state || ''"));

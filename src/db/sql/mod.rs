@@ -2,6 +2,7 @@
 
 mod dialect;
 pub(crate) mod listing;
+pub(crate) mod python;
 #[cfg(all(test, feature = "sqlite", feature = "postgres"))]
 mod tests;
 
@@ -113,7 +114,8 @@ impl Statement {
                 )
                 .into(),
             Self::Format => {
-                "SELECT format, oldest_compatible FROM a2a_format ORDER BY format DESC LIMIT 1".into()
+                "SELECT format, oldest_compatible FROM a2a_format ORDER BY format DESC LIMIT 1"
+                    .into()
             }
             Self::Task => format!(
                 "SELECT {head}, {} FROM a2a_tasks t {} WHERE t.id = $1",
@@ -266,6 +268,11 @@ fn content_columns(artifacts: bool) -> String {
     )
 }
 
+/// A name that a user chose, where SQL cannot bind one.
+pub(super) fn quoted(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
+}
+
 /// The fixed statements in one dialect.
 pub(super) struct Statements(Vec<Arc<str>>);
 
@@ -276,7 +283,9 @@ impl Statements {
 
     pub fn text(&self, sql: Sql<'_>) -> SqlStr {
         match sql {
-            Sql::Fixed(statement) => AssertSqlSafe(self.0[statement as usize].clone()).into_sql_str(),
+            Sql::Fixed(statement) => {
+                AssertSqlSafe(self.0[statement as usize].clone()).into_sql_str()
+            }
             Sql::Built(text) => AssertSqlSafe(text).into_sql_str(),
         }
     }

@@ -128,7 +128,8 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> {
 }
 
 fn indexed(head: &Head) -> impl PartialEq {
-    let Head { owner, context_id, state, status_time, ended_at, trim_since, lease_token, .. } = head;
+    let Head { owner, context_id, state, status_time, ended_at, trim_since, lease_token, .. } =
+        head;
     (owner, context_id, state, status_time, ended_at, trim_since, lease_token)
 }
 
@@ -188,10 +189,8 @@ async fn apply_one(
     for text in mutation.texts.columns() {
         query = query.bind(text); // 27 to 31
     }
-    let query = query
-        .bind(&mutation.event)
-        .bind(json(&mutation.labels)?)
-        .bind(json(&mutation.push)?);
+    let query =
+        query.bind(&mutation.event).bind(json(&mutation.labels)?).bind(json(&mutation.push)?);
     let results: Vec<_> = connection.execute_many(query).try_collect().await?;
     let guard = results.get(usize::from(begins));
     Ok(guard.is_some_and(|result| result.rows_affected() > 0))

@@ -95,7 +95,9 @@ impl Driver for Sqlite {
 
     async fn connect(&self) -> Result<Box<dyn Connection>> {
         let held = match self {
-            Self::File(options) | Self::Memory(options, _) => options.connect().await.map(Held::Own),
+            Self::File(options) | Self::Memory(options, _) => {
+                options.connect().await.map(Held::Own)
+            }
             Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed),
         };
         Ok(Box::new(Link(held.map_err(failed)?)))

@@ -1,0 +1,120 @@
+//! Commands on the database as a whole.
+
+use a2a_sql_store::{Migration, Retention, SqlTaskStore, TaskQuery};
+use indicatif::HumanBytes;
+use serde_json::{Map, json};
+
+use crate::args::{Global, Migrate, Prune};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{self, counted, print, print_either};
+
+pub async fn migrate(global: &Global, migrate: &Migrate) -> Outcome {
+    let (url, options) = (global.url()?, global.options()?);
+    if migrate.sql {
+        return Migration::all(url)?
+            .iter()
+            .try_for_each(|step| print(format_args!("BEGIN;\n{}COMMIT;", step.sql)));
+    }
+    let pending = options.pending_migrations(url).await?;
+    if !migrate.dry_run {
+        options.connect(url).await?.close().await;
+    }
+    let verb = if migrate.dry_run { "Would apply" } else { "Applied" };
+    let lines: Vec<_> = pending
+        .iter()
+        .map(|step| format!("{verb} {} ({})", step.version, step.description))
+        .collect();
+    let versions: Vec<_> = pending.iter().map(|step| step.version).collect();
+    let text =
+        if lines.is_empty() { "The database is up to date".to_owned() } else { lines.join("\n") };
+    print_either(global.json, json!({"dryRun": migrate.dry_run, "migrations": versions}), text)
+}
+
+pub async fn status(store: &SqlTaskStore, json: bool) -> Outcome {
+    let status = store.status().await?;
+    let by_state: Vec<_> =
+        status.tasks_by_state.iter().map(|(state, n)| (terminal::state(state), *n)).collect();
+    let total: u64 = by_state.iter().map(|(_, tasks)| tasks).sum();
+    let facts = [
+        ["Format".to_owned(), status.format.to_string()],
+        ["Size on disk".to_owned(), HumanBytes(status.bytes_on_disk).to_string()],
+        [
+            "Leases".to_owned(),
+            format!("{} live, {} expired", status.live_leases, status.expired_leases),
+        ],
+        ["Tasks".to_owned(), total.to_string()],
+    ];
+    let states = by_state
+        .iter()
+        .filter(|(_, n)| *n > 0)
+        .map(|(state, n)| [format!("  {state}"), n.to_string()]);
+    let text = terminal::table(facts.into_iter().chain(states));
+    let value = json!({
+        "format": status.format,
+        "bytesOnDisk": status.bytes_on_disk,
+        "liveLeases": status.live_leases,
+        "expiredLeases": status.expired_leases,
+        "tasks": total,
+        "tasksByState": by_state.into_iter().map(|(state, n)| (state, n.into())).collect::<Map<_, _>>(),
+    });
+    print_either(json, value, text)
+}
+
+pub async fn prune(store: &SqlTaskStore, prune: &Prune, json: bool) -> Outcome {
+    let mut retention = prune.older_than.into_iter().fold(Retention::new(), Retention::ended_for);
+    retention = prune.idle_for.into_iter().fold(retention, Retention::idle_for);
+    retention = prune.max_tasks.into_iter().fold(retention, Retention::max_tasks);
+    let mut report = store.prune_dry_run(&retention).await?;
+    if !prune.dry_run {
+        let (bar, before) =
+            (terminal::progress("Pruning", Some(report.total())), store.stats().writes);
+        let follow = async {
+            loop {
+                bar.set_position(store.stats().writes - before);
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        };
+        tokio::select! { pruned = store.prune(&retention) => report = pruned?, () = follow => {} }
+    }
+    let text = format!(
+        "{} {}: {} ended, {} idle, {} over the cap",
+        if prune.dry_run { "Would delete" } else { "Deleted" },
+        counted(report.total(), "task"),
+        report.ended,
+        report.idle,
+        report.over_cap,
+    );
+    let mut value = json!(report);
+    value["dryRun"] = prune.dry_run.into();
+    print_either(json, value, text)
+}
+
+pub async fn reencrypt(store: &SqlTaskStore, json: bool) -> Outcome {
+    let count = store.reencrypt_push_configs().await?;
+    print_either(
+        json,
+        json!({"reencrypted": count}),
+        format_args!("Encrypted {}", counted(count, "push config")),
+    )
+}
+
+pub async fn verify(store: &SqlTaskStore, json: bool) -> Outcome {
+    let bar = terminal::progress("Verifying", Some(store.count(&TaskQuery::new()).await?));
+    let report = store.verify(|tasks| bar.set_position(tasks)).await?;
+    drop(bar);
+    if !json {
+        terminal::warn_of(&report.problems, report.problem_count);
+    }
+    if report.unchecked_push_configs > 0 {
+        let configs = counted(report.unchecked_push_configs, "encrypted push config");
+        terminal::warn(format_args!("note: {configs} went unchecked, since no keys were given"));
+    }
+    let problems = counted(report.problem_count, "problem");
+    let text = format!("Checked {}: {problems}", counted(report.tasks, "task"));
+    let printed = print_either(json, json!(report), text);
+    if report.is_clean() {
+        printed
+    } else {
+        Err(Failure::Incomplete("the database is damaged".to_owned()))
+    }
+}

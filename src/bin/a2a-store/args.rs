@@ -1,0 +1,251 @@
+//! The commands and their flags. Doc comments here are the `--help` text.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use a2a::TaskState;
+use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
+use clap::{Parser, Subcommand, ValueEnum};
+
+const EXAMPLES: &str = "\
+Examples:
+  export DATABASE_URL=sqlite:tasks.db
+  a2a-store status
+  a2a-store list --state working --since 2h
+  a2a-store export --output tasks.backup
+  a2a-store --database postgres://app@db/agents import sqlite:tasks.db
+
+Exit codes:
+  0 success    1 failure, or bad records    2 wrong usage
+  3 no such task    4 the task's state forbids it    5 the database cannot be used";
+
+/// Inspect, clean up, back up and move A2A tasks in SQLite or Postgres
+#[derive(Parser)]
+#[command(name = "a2a-store", version, after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options for every command")]
+pub struct Global {
+    /// sqlite:PATH, or postgres://USER@HOST/NAME
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "URL",
+        env = "DATABASE_URL",
+        hide_env_values = true
+    )]
+    pub database: Option<String>,
+    /// The Postgres schema that holds the tables
+    #[arg(long, global = true, value_name = "NAME")]
+    pub schema: Option<String>,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Keys for push configs, as ID:BASE64 with the current one first. A2A_STORE_KEYS may hold them instead
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "A2A_STORE_KEYS_FILE",
+        hide_env_values = true
+    )]
+    pub keys_file: Option<PathBuf>,
+    /// How long one database call may take
+    #[arg(long, global = true, value_name = "AGE", default_value = "30s", value_parser = age)]
+    pub timeout: Duration,
+    /// The largest task to accept, if the servers allow more than 64 MiB
+    #[arg(long, global = true, value_name = "BYTES")]
+    pub max_task_bytes: Option<usize>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create the tables, or bring them up to date
+    #[command(
+        after_help = "Examples:\n  a2a-store migrate --dry-run\n  a2a-store migrate --sql > for-the-dba.sql"
+    )]
+    Migrate(Migrate),
+    #[command(flatten)]
+    Existing(OnExisting),
+    /// Bring in tasks from a backup, a JSON file, another database or the Python SDK
+    #[command(after_help = "Examples:
+  a2a-store import tasks.backup
+  gunzip < tasks.jsonl.gz | a2a-store import -
+  a2a-store import sqlite:python-agent.db --dry-run
+  a2a-store import postgresql+asyncpg://app@db/agents --tasks-table agent_tasks")]
+    Import(Import),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(a2a-store completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Commands that need the database to exist already.
+#[derive(Subcommand)]
+pub enum OnExisting {
+    /// Show the format, tasks by state, size on disk and leases
+    Status,
+    /// List tasks, newest status first
+    #[command(after_help = "Examples:
+  a2a-store list --state working,input-required --since 2h
+  a2a-store list --metadata adapterId=billing --all --json")]
+    List(List),
+    /// Show a task as a conversation, with its secrets masked
+    Show { id: String },
+    /// Follow a task until it ends
+    Watch { id: String },
+    /// Cancel a task, stop its agent on whichever replica runs it, and tell its webhooks
+    Cancel(Cancel),
+    /// Delete a task and its push configs
+    Delete { id: String },
+    /// Delete old tasks
+    #[command(after_help = "Examples:
+  a2a-store prune --older-than 30d --dry-run
+  a2a-store prune --older-than 30d --idle-for 90d")]
+    Prune(Prune),
+    /// Encrypt every push config with the current key
+    #[command(
+        after_help = "Example:\n  A2A_STORE_KEYS=\"new:$NEW_KEY,old:$OLD_KEY\" a2a-store reencrypt"
+    )]
+    Reencrypt,
+    /// Check that every task decodes, and that counts and change rows agree
+    Verify,
+    /// Write every task as JSON Lines, from one snapshot
+    #[command(after_help = "Examples:
+  a2a-store export --output tasks.backup
+  a2a-store export --format v1 | jq .status.state")]
+    Export(Export),
+}
+
+#[derive(clap::Args)]
+pub struct Migrate {
+    /// List the migrations that would run
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the SQL of every migration, without connecting
+    #[arg(long, visible_alias = "print-sql")]
+    pub sql: bool,
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Only this context
+    #[arg(long, value_name = "ID")]
+    pub context: Option<String>,
+    /// Only these states, such as working or input-required
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state)]
+    pub states: Vec<TaskState>,
+    /// Only this owner's tasks
+    #[arg(long)]
+    pub owner: Option<String>,
+    /// Only tasks whose status is this recent: 2h, 2026-03-01 (UTC) or 2026-03-01T09:00:00+02:00
+    #[arg(long, value_name = "WHEN", value_parser = since)]
+    pub since: Option<DateTime<Utc>>,
+    /// Only tasks with this string at the top of their metadata
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub metadata: Vec<(String, String)>,
+    /// How many to list
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u64).range(1..))]
+    pub limit: u64,
+    /// List every match
+    #[arg(long, conflicts_with = "limit")]
+    pub all: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Cancel {
+    pub id: String,
+    /// Call webhooks at private addresses too, which the SDK refuses by default
+    #[arg(long)]
+    pub allow_private_webhooks: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("rule").required(true).multiple(true))]
+pub struct Prune {
+    /// Delete tasks that ended this long ago, such as 30d
+    #[arg(long, value_name = "AGE", value_parser = age, group = "rule")]
+    pub older_than: Option<Duration>,
+    /// Delete unfinished tasks that nothing has written for this long
+    #[arg(long, value_name = "AGE", value_parser = age, group = "rule")]
+    pub idle_for: Option<Duration>,
+    /// Delete the tasks that ended first, until no more than this many remain
+    #[arg(long, value_name = "N", group = "rule")]
+    pub max_tasks: Option<u64>,
+    /// Count, and delete nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Export {
+    #[arg(long, value_enum, default_value_t = Format::Backup)]
+    pub format: Format,
+    /// Write to this file, readable by its owner only, in place of standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    /// Everything: owners, versions, times and push configs
+    Backup,
+    /// One A2A 1.0 task a line
+    V1,
+    /// One A2A 0.3 task a line
+    #[value(name = "v0.3")]
+    V03,
+}
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// A file, a database URL, or - for standard input
+    pub source: PathBuf,
+    /// Replace tasks that already exist
+    #[arg(long)]
+    pub replace: bool,
+    /// Read and check everything, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The Python SDK's table of tasks, if it was renamed
+    #[arg(long, value_name = "NAME")]
+    pub tasks_table: Option<String>,
+    /// The Python SDK's table of push configs, if it was renamed
+    #[arg(long, value_name = "NAME")]
+    pub push_configs_table: Option<String>,
+}
+
+fn age(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|cause| format!("{cause}; write it as 90s, 15m, 2h or 30d"))
+}
+
+fn since(text: &str) -> Result<DateTime<Utc>, String> {
+    let ago = || Utc::now().checked_sub_signed(chrono::Duration::from_std(age(text).ok()?).ok()?);
+    let zoned = || DateTime::parse_from_rfc3339(text).ok().map(|time| time.to_utc());
+    let unzoned = || humantime::parse_rfc3339_weak(text).ok().map(SystemTime::into);
+    let day = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc());
+    let time = ago().or_else(zoned).or_else(unzoned).or_else(day);
+    time.ok_or_else(|| "write it as 2h, 2026-03-01 or 2026-03-01T09:00:00Z".to_owned())
+}
+
+fn state(text: &str) -> Result<TaskState, String> {
+    let name = text.to_uppercase().replace('-', "_").replace("CANCELLED", "CANCELED");
+    let name = format!("TASK_STATE_{}", name.trim_start_matches("TASK_STATE_"));
+    serde_json::from_value(name.into()).map_err(|_| {
+        "the states are submitted, working, input-required, auth-required, completed, failed, \
+         canceled, rejected and unspecified"
+            .to_owned()
+    })
+}
+
+fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

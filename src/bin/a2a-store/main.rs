@@ -1,0 +1,92 @@
+//! The operator's command line: a thin layer over the library's public API.
+
+mod admin;
+mod args;
+mod conversation;
+mod failure;
+mod tasks;
+mod terminal;
+mod transfer;
+
+use std::process::ExitCode;
+
+use a2a_sql_store::{KeyRing, SqlTaskStore, StoreOptions};
+use clap::{CommandFactory, Parser};
+
+use crate::args::{Args, Command, Global};
+use crate::failure::{Failure, Outcome};
+
+const KEYS_VARIABLE: &str = "A2A_STORE_KEYS";
+
+fn main() -> ExitCode {
+    let ran = Args::try_parse().map_err(Failure::Arguments).and_then(|args| {
+        let runtime = tokio::runtime::Runtime::new()?;
+        let ran = runtime.block_on(run(args));
+        // A read of standard input that is still waiting would hold up a plain drop.
+        runtime.shutdown_background();
+        ran
+    });
+    ran.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+async fn run(Args { global, command }: Args) -> Outcome {
+    let json = global.json;
+    let command = match command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "a2a-store", &mut script);
+            return terminal::print(String::from_utf8_lossy(&script).trim_end());
+        }
+        Command::Migrate(migrate) => return admin::migrate(&global, &migrate).await,
+        Command::Import(import) => return transfer::import(&global, &import).await,
+        Command::Existing(command) => command,
+    };
+    // A mistyped path must be an error, not a new and empty database.
+    let store = global.options()?.migrate(false).connect(global.url()?).await?;
+    let ran = {
+        use args::OnExisting::*;
+        match command {
+            Status => admin::status(&store, json).await,
+            List(list) => tasks::list(&store, &list, json).await,
+            Show { id } => tasks::show(&store, &id, json).await,
+            Watch { id } => tasks::watch(&store, &id, json).await,
+            Cancel(cancel) => tasks::cancel(&store, &cancel, json).await,
+            Delete { id } => tasks::delete(&store, &id, json).await,
+            Prune(prune) => admin::prune(&store, &prune, json).await,
+            Reencrypt => admin::reencrypt(&store, json).await,
+            Verify => admin::verify(&store, json).await,
+            Export(export) => transfer::export(&store, &export, json).await,
+        }
+    };
+    store.close().await;
+    ran
+}
+
+impl Global {
+    fn url(&self) -> Result<&str, Failure> {
+        let missing =
+            || Failure::Usage("no database: pass --database URL, or set DATABASE_URL".into());
+        self.database.as_deref().filter(|url| !url.is_empty()).ok_or_else(missing)
+    }
+
+    fn options(&self) -> Result<StoreOptions, Failure> {
+        let mut options = SqlTaskStore::options().timeout(self.timeout);
+        if let Some(bytes) = self.max_task_bytes {
+            options = options.max_task_bytes(bytes);
+        }
+        if let Some(schema) = &self.schema {
+            options = options.schema(schema);
+        }
+        // The path is not repeated in the error: someone may have passed the key in its place.
+        let keys = match &self.keys_file {
+            Some(path) => std::fs::read_to_string(path).map_err(|cause| {
+                Failure::Usage(format!("the keys file cannot be read: {cause}"))
+            })?,
+            None => match std::env::var(KEYS_VARIABLE) {
+                Ok(keys) if !keys.is_empty() => keys,
+                _ => return Ok(options),
+            },
+        };
+        Ok(options.keys(keys.parse::<KeyRing>()?))
+    }
+}

@@ -1,0 +1,117 @@
+//! Everything that reaches the terminal. Stored text passes through [`safe`] on its way.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use a2a::TaskState;
+use a2a_sql_store::Problem;
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::Value;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use crate::failure::Outcome;
+
+/// Control characters, and those that reorder text or break a line.
+fn is_unsafe(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
+    let mut result = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unsafe(c) { result.push_str(&escaped(c)) } else { result.push(c) }
+    }
+    result
+}
+
+/// One line that a terminal shows and does not obey.
+pub fn safe(text: &str) -> String {
+    escape(text, |c| c.escape_default().to_string())
+}
+
+pub fn print(text: impl Display) -> Outcome {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+pub fn print_json(value: &Value) -> Outcome {
+    print(escape(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c))))
+}
+
+/// The one for scripts, or the one for people.
+pub fn print_either(json: bool, value: Value, text: impl Display) -> Outcome {
+    if json { print_json(&value) } else { print(text) }
+}
+
+pub fn warn(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{}", safe(&message.to_string()));
+}
+
+pub fn warn_of(problems: &[Problem], count: u64) {
+    problems.iter().for_each(warn);
+    if count > problems.len() as u64 {
+        warn(format_args!("and {} more", count - problems.len() as u64));
+    }
+}
+
+pub fn bold(text: impl Display) -> String {
+    let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+    match std::io::stdout().is_terminal() && !is_unwanted {
+        true => format!("\x1b[1m{text}\x1b[0m"),
+        false => text.to_string(),
+    }
+}
+
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| safe(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// Drawn on standard error, and only if that is a terminal.
+pub fn progress(action: &'static str, total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => {
+            (ProgressBar::new(total), "{msg} {wide_bar} {human_pos}/{human_len} tasks, {eta} left")
+        }
+        None => (ProgressBar::no_length(), "{spinner} {msg} {human_pos} tasks, {elapsed}"),
+    };
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = bar.with_style(style).with_message(action).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(200));
+    bar
+}
+
+pub fn state(state: &TaskState) -> String {
+    let name = serde_json::json!(state);
+    name.as_str()
+        .unwrap_or_default()
+        .trim_start_matches("TASK_STATE_")
+        .to_lowercase()
+        .replace('_', "-")
+}
+
+pub fn exact(time: OffsetDateTime) -> String {
+    time.format(&Rfc3339).unwrap_or_default()
+}
+
+pub fn ago(time: OffsetDateTime) -> String {
+    let age = OffsetDateTime::now_utc() - time;
+    match age.whole_seconds() {
+        ..=0 => "just now".to_owned(),
+        seconds @ ..60 => format!("{seconds}s ago"),
+        ..3600 => format!("{}m ago", age.whole_minutes()),
+        ..172_800 => format!("{}h ago", age.whole_hours()),
+        _ => format!("{}d ago", age.whole_days()),
+    }
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

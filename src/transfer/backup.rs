@@ -1,0 +1,129 @@
+//! The backup format: a header, a line for each task, and a trailer that counts them.
+
+use std::sync::Arc;
+
+use a2a::Task;
+use chrono::{DateTime, SecondsFormat};
+use serde_json::{Value, json};
+
+use crate::content::{clock, to_json};
+use crate::db::rows::{Head, PushRow};
+use crate::error::{Error, Result};
+use crate::json::reader::{self, Fields, Read, flaw};
+use crate::read::Stored;
+use crate::store::Vault;
+
+pub(super) const VERSION: u64 = 1;
+pub(super) const HEADER: &str = "a2aStoreBackup";
+pub(super) const TRAILER: &str = "a2aStoreBackupEnd";
+
+/// Far enough from the largest integer that adding to a version cannot overflow.
+const MAX_TASK_VERSION: i64 = 1 << 62;
+
+/// A task with all that a backup keeps of it. A plain task has none of the rest.
+pub(super) struct Record {
+    pub task: Arc<Task>,
+    pub owner: Option<String>,
+    pub version: Option<i64>,
+    pub created_at: Option<i64>,
+    pub updated_at: Option<i64>,
+    pub ended_at: Option<i64>,
+    pub push: Vec<Push>,
+}
+
+pub(super) enum Push {
+    Plain(a2a::TaskPushNotificationConfig),
+    /// Copied as it is, so no key is needed.
+    Sealed(PushRow),
+}
+
+impl Record {
+    pub fn plain(task: Task) -> Self {
+        Self {
+            task: Arc::new(task),
+            owner: None,
+            version: None,
+            created_at: None,
+            updated_at: None,
+            ended_at: None,
+            push: Vec::new(),
+        }
+    }
+
+    pub fn stored(Stored { head, task }: Stored, push: Vec<PushRow>) -> Result<Self> {
+        let Head { id, owner, version, created_at, updated_at, ended_at, .. } = head;
+        let push = push.into_iter().map(|row| match row.key_id {
+            Some(_) => Ok(Push::Sealed(row)),
+            None => Vault::default().open(&id, &row).map(Push::Plain),
+        });
+        Ok(Self {
+            task: Arc::new(task),
+            owner,
+            version: Some(version),
+            created_at: Some(created_at),
+            updated_at: Some(updated_at),
+            ended_at,
+            push: push.collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn to_json(&self) -> Value {
+        let time = |nanos: Option<i64>| {
+            nanos.map(|nanos| {
+                DateTime::from_timestamp_nanos(nanos).to_rfc3339_opts(SecondsFormat::Nanos, true)
+            })
+        };
+        let push = self.push.iter().map(|push| match push {
+            Push::Plain(config) => json!({"config": config}),
+            Push::Sealed(row) => {
+                let id = serde_json::from_str::<Value>(&row.config_id).ok();
+                json!({"id": id, "keyId": row.key_id, "sealed": row.config})
+            }
+        });
+        json!({
+            "task": *self.task,
+            "owner": self.owner,
+            "version": self.version,
+            "createdAt": time(self.created_at),
+            "updatedAt": time(self.updated_at),
+            "endedAt": time(self.ended_at),
+            "pushConfigs": push.collect::<Value>(),
+        })
+    }
+
+    pub fn from_json(record: Value) -> Result<Self> {
+        let mut fields = Fields::of(record)?;
+        let nanos =
+            |value| clock::nanos(reader::time(value)?).map_err(|error| flaw(error.to_string()));
+        let version = |value: Value| {
+            let version = value.as_i64().filter(|version| (1..=MAX_TASK_VERSION).contains(version));
+            version.ok_or_else(|| flaw("is not a whole number from 1 up"))
+        };
+        Ok(Self {
+            task: Arc::new(fields.required("task", reader::task)?),
+            owner: fields.optional("owner", reader::string)?,
+            version: Some(fields.required("version", version)?),
+            created_at: Some(fields.required("createdAt", nanos)?),
+            updated_at: Some(fields.required("updatedAt", nanos)?),
+            ended_at: fields.optional("endedAt", nanos)?,
+            push: fields.optional("pushConfigs", reader::list(push))?.unwrap_or_default(),
+        })
+    }
+}
+
+fn push(value: Value) -> Read<Push> {
+    let mut fields = Fields::of(value)?;
+    if let Some(config) = fields.optional("config", reader::push_config)? {
+        return Ok(Push::Plain(config));
+    }
+    let storable = |value| match reader::string(value)? {
+        text if text.contains('\0') => Err(flaw("holds a NUL character")),
+        text => Ok(text),
+    };
+    let id = fields.optional("id", reader::string)?;
+    Ok(Push::Sealed(PushRow {
+        config_id: to_json(&id).map_err(|error: Error| flaw(error.to_string()))?,
+        key_id: Some(fields.required("keyId", storable)?),
+        config: fields.required("sealed", storable)?,
+    }))
+}

@@ -1,0 +1,149 @@
+use std::fmt::Write as _;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use super::backup::{self, Record};
+use crate::db::sql::listing::Filter;
+use crate::db::{Dialect, Session};
+use crate::error::Result;
+use crate::read::{self, Walk, readable_ids};
+use crate::{SqlTaskStore, v03};
+
+/// What each line of an export holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ExportFormat {
+    /// A task with its owner, version, times and push configs, between a header and a trailer.
+    /// Push configs stay encrypted if they were, and are otherwise there in the clear.
+    #[default]
+    Backup,
+    /// A plain A2A 1.0 task.
+    V1,
+    /// A plain [A2A 0.3](crate::v03) task.
+    V03,
+}
+
+/// Every task of a database, from one snapshot.
+pub(super) struct Records {
+    snapshot: Session,
+    walk: Walk,
+    with_push: bool,
+}
+
+impl Records {
+    pub fn new(snapshot: Session, dialect: Dialect, with_push: bool) -> Self {
+        Self { snapshot, walk: Walk::new(dialect, Filter::default(), true), with_push }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Vec<Result<Record>>>> {
+        let Some(group) = self.walk.next(&mut self.snapshot).await? else {
+            self.snapshot.commit().await?;
+            return Ok(None);
+        };
+        let ids = if self.with_push { readable_ids(&group) } else { Vec::new() };
+        let mut push = read::push_rows(&mut self.snapshot, &ids, None).await?;
+        let records = group.into_iter().map(|stored| {
+            let stored = stored?;
+            let push = push.remove(&stored.head.id).unwrap_or_default();
+            Record::stored(stored, push)
+        });
+        Ok(Some(records.collect()))
+    }
+}
+
+/// Export.
+impl SqlTaskStore {
+    /// Writes every task as JSON Lines, in id order with sorted keys, from one snapshot of a live
+    /// database. Returns how many there were; `progress` hears the count so far.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> a2a_sql_store::Result<()> {
+    /// use a2a_sql_store::{ExportFormat, ImportOptions, SqlTaskStore};
+    ///
+    /// let old = SqlTaskStore::connect("sqlite::memory:").await?;
+    /// let mut backup = Vec::new();
+    /// old.export(ExportFormat::Backup, &mut backup, |_| {}).await?;
+    ///
+    /// let new = SqlTaskStore::connect("sqlite::memory:").await?;
+    /// let report = new.import(&backup[..], &ImportOptions::new(), |_| {}).await?;
+    /// assert!(report.is_clean());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`](crate::Error::Io), and [`Error::Invalid`](crate::Error::Invalid) on a scoped
+    /// handle. If a task is damaged, all the others are written first and then its
+    /// [`Error::Corrupt`](crate::Error::Corrupt) is returned; such a backup says so when imported.
+    pub async fn export(
+        &self,
+        format: ExportFormat,
+        mut output: impl AsyncWrite + Unpin,
+        mut progress: impl FnMut(u64),
+    ) -> Result<u64> {
+        self.require_unscoped()?;
+        let is_backup = format == ExportFormat::Backup;
+        self.traced("export", async {
+            let mut records =
+                Records::new(self.db().snapshot().await?, self.db().dialect(), is_backup);
+            let (mut written, mut unreadable, mut first_damage) = (0, 0, None);
+            let mut lines = String::new();
+            if is_backup {
+                push_line(&mut lines, json!({backup::HEADER: backup::VERSION}));
+            }
+            while let Some(group) = records.next().await? {
+                for record in group {
+                    match record {
+                        Ok(record) => {
+                            push_line(&mut lines, format.line(&record));
+                            written += 1;
+                        }
+                        Err(damage) => {
+                            first_damage.get_or_insert(damage);
+                            unreadable += 1;
+                        }
+                    }
+                }
+                output.write_all(std::mem::take(&mut lines).as_bytes()).await?;
+                progress(written);
+            }
+            if is_backup {
+                push_line(
+                    &mut lines,
+                    json!({backup::TRAILER: {"tasks": written, "unreadable": unreadable}}),
+                );
+            }
+            output.write_all(lines.as_bytes()).await?;
+            output.flush().await?;
+            first_damage.map_or(Ok(written), Err)
+        })
+        .await
+    }
+}
+
+impl ExportFormat {
+    fn line(self, record: &Record) -> Value {
+        match self {
+            Self::Backup => record.to_json(),
+            Self::V1 => json!(*record.task),
+            Self::V03 => v03::to_json(&record.task),
+        }
+    }
+}
+
+/// Also escapes what JSON allows raw, but a terminal would obey or a tool would split a line at.
+fn push_line(lines: &mut String, mut value: Value) {
+    value.sort_all_objects();
+    let json = value.to_string();
+    let mut written = 0;
+    for (at, raw) in json
+        .char_indices()
+        .filter(|(_, c)| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}'))
+    {
+        let _ = write!(lines, "{}\\u{:04x}", &json[written..at], u32::from(raw));
+        written = at + raw.len_utf8();
+    }
+    lines.push_str(&json[written..]);
+    lines.push('\n');
+}

@@ -1,0 +1,96 @@
+//! Importing from another database: this store's, or the official Python SDK's.
+
+use std::sync::Arc;
+
+use super::export::Records;
+use super::from_python::PythonSource;
+use super::import::Importer;
+use crate::db::{self, Database};
+use crate::error::{Error, Result};
+use crate::{ImportOptions, ImportReport, SqlTaskStore};
+
+/// Import from a database.
+impl SqlTaskStore {
+    /// Imports from the database at `url`, which it only reads, from one snapshot.
+    ///
+    /// That may be another of this store's, in which case nothing is lost, or the official Python
+    /// SDK's (0.3, 1.x or mixed), with its owners and push configs. SQLAlchemy's URLs, such as
+    /// `postgresql+asyncpg://`, work too. Otherwise it behaves as [`Self::import`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::connect`] for the source, and [`Error::Invalid`] if it holds neither kind of table.
+    pub async fn import_database(
+        &self,
+        url: &str,
+        options: &ImportOptions,
+        progress: impl FnMut(u64),
+    ) -> Result<ImportReport> {
+        self.traced("import", async {
+            let importer = Importer::new(self, options, progress)?;
+            let mut settings = self.shared.options.for_reading().settings;
+            settings.schema = None;
+            let source = match db::url::driver(&without_driver(url), &settings).await {
+                Err(Error::Schema(_)) => {
+                    return Err(Error::Invalid("the source file does not exist".into()));
+                }
+                driver => Database::new(driver?, settings),
+            };
+            let report = self.copy(&source, options, importer).await;
+            source.close().await;
+            report
+        })
+        .await
+    }
+
+    async fn copy(
+        &self,
+        source: &Arc<Database>,
+        options: &ImportOptions,
+        mut importer: Importer<'_, impl FnMut(u64)>,
+    ) -> Result<ImportReport> {
+        let is_ours = source.format().await.map_err(|error| source.cannot_open(error))? > 0;
+        let mut snapshot = source.snapshot().await?;
+        let python = PythonSource::find(&mut snapshot, source.dialect(), options).await?;
+        // The store is often put in the very database that Python used.
+        let is_target = source.driver.location() == self.db().driver.location();
+        match python {
+            Some(python) if !is_ours || is_target || options.tasks_table.is_some() => {
+                python.copy(&mut snapshot, &mut importer).await?;
+                snapshot.commit().await?;
+            }
+            _ if is_ours => {
+                if python.is_some() {
+                    let note = "the source also has the Python SDK's tables; name its tasks table to import those";
+                    importer.report.notes.push(note.to_owned());
+                }
+                let mut records = Records::new(snapshot, source.dialect(), true);
+                while let Some(group) = records.next().await? {
+                    for record in group {
+                        match record {
+                            Ok(record) => importer.add(record, None).await?,
+                            Err(damage) => importer.refuse(None, None, damage),
+                        }
+                    }
+                }
+            }
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "{} has neither a2a-sql-store's tables nor the Python SDK's `tasks`; if that \
+                     table was renamed, give its name",
+                    source.driver.location()
+                )));
+            }
+        }
+        importer.finish().await
+    }
+}
+
+/// SQLAlchemy names a driver after `+`, and starts a SQLite path after a third slash.
+fn without_driver(url: &str) -> String {
+    match url.split_once("://").and_then(|(scheme, rest)| Some((scheme.split_once('+')?.0, rest))) {
+        Some(("sqlite", path)) => format!("sqlite:{}", path.strip_prefix('/').unwrap_or(path)),
+        Some((database, rest)) => format!("{database}://{rest}"),
+        None => url.to_owned(),
+    }
+}

@@ -1,0 +1,250 @@
+//! What every import does with the records that its source yields.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+
+use futures::future::join_all;
+use serde::Serialize;
+use tokio::task::JoinHandle;
+
+use super::backup::{Push, Record};
+use crate::content::limits::check_owner;
+use crate::db::sql::Statement;
+use crate::db::{Arg, Fetch};
+use crate::error::{Error, Result};
+use crate::write::{Op, Restore, Write};
+use crate::{Problem, SqlTaskStore};
+
+const GROUP_RECORDS: usize = 512;
+const GROUP_BYTES: usize = 4 << 20;
+
+/// How to import. By default, tasks that already exist are left alone, so an import that was
+/// interrupted can simply be run again.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct ImportOptions {
+    replace: bool,
+    dry_run: bool,
+    pub(super) tasks_table: Option<String>,
+    pub(super) push_configs_table: Option<String>,
+}
+
+impl ImportOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Replaces tasks that already exist, with their push configs, even if they have ended.
+    pub fn replace(mut self, replace: bool) -> Self {
+        self.replace = replace;
+        self
+    }
+
+    /// Reads and checks everything, and writes nothing.
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.dry_run = dry_run;
+        self
+    }
+
+    /// The Python SDK's table of tasks, if it is not `tasks`.
+    pub fn tasks_table(mut self, name: impl Into<String>) -> Self {
+        self.tasks_table = Some(name.into());
+        self
+    }
+
+    /// The Python SDK's table of push configs, if it is not `push_notification_configs`.
+    pub fn push_configs_table(mut self, name: impl Into<String>) -> Self {
+        self.push_configs_table = Some(name.into());
+        self
+    }
+}
+
+/// What an import did, or would do.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[must_use = "records that could not be imported are listed here, and are not an error"]
+pub struct ImportReport {
+    /// New tasks.
+    pub created: u64,
+    /// Tasks that existed and were replaced.
+    pub replaced: u64,
+    /// Tasks that existed and were left alone.
+    pub skipped: u64,
+    /// Push configs that came with the created and replaced tasks.
+    pub push_configs: u64,
+    /// How many records could not be imported, or other faults the source has.
+    pub problem_count: u64,
+    /// The first 1,000 of them.
+    pub problems: Vec<Problem>,
+    /// Choices that the import made, which the operator should know of.
+    pub notes: Vec<String>,
+}
+
+impl ImportReport {
+    /// Whether everything in the source is now in the store.
+    pub fn is_clean(&self) -> bool {
+        self.problem_count == 0
+    }
+}
+
+/// Where a record came from, and what it would add.
+struct Origin {
+    id: String,
+    line: Option<u64>,
+    push_configs: u64,
+}
+
+/// For each record, whether it replaced a task.
+type Results = Vec<(Origin, Result<bool>)>;
+
+/// Writes one group of records while the source reads the next.
+pub(super) struct Importer<'a, P> {
+    store: &'a SqlTaskStore,
+    options: &'a ImportOptions,
+    progress: P,
+    pub report: ImportReport,
+    group: Vec<(Origin, Write)>,
+    group_bytes: usize,
+    in_flight: Option<JoinHandle<Results>>,
+    /// A dry run must notice ids that come twice. Hashes keep that small.
+    rehearsed: (RandomState, HashSet<u64>),
+}
+
+impl<'a, P: FnMut(u64)> Importer<'a, P> {
+    pub fn new(store: &'a SqlTaskStore, options: &'a ImportOptions, progress: P) -> Result<Self> {
+        store.require_unscoped()?;
+        Ok(Self {
+            store,
+            options,
+            progress,
+            report: ImportReport::default(),
+            group: Vec::new(),
+            group_bytes: 0,
+            in_flight: None,
+            rehearsed: Default::default(),
+        })
+    }
+
+    /// The most text that one record may be: a task, and room for its push configs.
+    pub fn max_record_bytes(&self) -> usize {
+        self.store.shared.options.max_task_bytes + (4 << 20)
+    }
+
+    pub fn refuse(&mut self, line: Option<u64>, id: Option<&str>, error: Error) {
+        let problem = Problem { line, ..Problem::of(id, error) };
+        problem.add_to(&mut self.report.problems, &mut self.report.problem_count);
+    }
+
+    pub async fn add(&mut self, record: Record, line: Option<u64>) -> Result<()> {
+        let origin =
+            Origin { id: record.task.id.clone(), line, push_configs: record.push.len() as u64 };
+        match self.write_of(record).and_then(|write| Ok((write.weight()?, write))) {
+            Ok((weight, write)) => {
+                self.group.push((origin, write));
+                self.group_bytes += weight;
+            }
+            Err(error) => self.refuse(line, Some(&origin.id), error),
+        }
+        if self.group.len() >= GROUP_RECORDS || self.group_bytes >= GROUP_BYTES {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<ImportReport> {
+        self.flush().await?;
+        self.await_in_flight().await?;
+        self.report.problems.sort_by_key(|problem| problem.line.unwrap_or(u64::MAX));
+        Ok(self.report)
+    }
+
+    fn write_of(&self, record: Record) -> Result<Write> {
+        let Record { task, owner, version, created_at, updated_at, ended_at, push } = record;
+        owner.as_deref().map(check_owner).transpose()?;
+        let options = &self.store.shared.options;
+        let push = push.into_iter().map(|push| match push {
+            Push::Plain(config) => options.vault.seal(&task.id, &config),
+            Push::Sealed(row) => Ok(row),
+        });
+        let restore = Restore {
+            push: push.collect::<Result<_>>()?,
+            task: task.clone(),
+            owner,
+            version,
+            created_at,
+            updated_at,
+            ended_at,
+            replace: self.options.replace,
+            max_task_bytes: options.max_task_bytes,
+        };
+        Ok(self.store.write(&task.id, Op::Restore(Box::new(restore))))
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.await_in_flight().await?;
+        let group = std::mem::take(&mut self.group);
+        self.group_bytes = 0;
+        if self.options.dry_run {
+            let results = self.rehearse(group).await?;
+            return self.count(results);
+        }
+        let store = self.store.clone();
+        self.in_flight = Some(tokio::spawn(async move {
+            let writes = group.into_iter().map(|(origin, write)| async {
+                (origin, store.shared.writer.submit(write).await.map(|outcome| outcome.existed))
+            });
+            join_all(writes).await
+        }));
+        Ok(())
+    }
+
+    async fn await_in_flight(&mut self) -> Result<()> {
+        match self.in_flight.take() {
+            Some(writes) => self.count(writes.await.map_err(|_| Error::Closed)?),
+            None => Ok(()),
+        }
+    }
+
+    async fn rehearse(&mut self, group: Vec<(Origin, Write)>) -> Result<Results> {
+        let ids: Vec<_> = group.iter().map(|(origin, _)| origin.id.clone()).collect();
+        let rows = self.store.db().fetch(Statement::Marks.into(), &[Arg::Texts(&ids)]).await?;
+        let stored = rows.iter().map(|row| row.text(0)).collect::<Result<HashSet<_>>>()?;
+        let (hasher, seen) = &mut self.rehearsed;
+        let results = group.into_iter().map(|(origin, write)| {
+            let hash = hasher.hash_one(&origin.id);
+            let exists = stored.contains(origin.id.as_str()) || seen.contains(&hash);
+            if exists && !self.options.replace {
+                return (origin, Err(Error::AlreadyExists { id: write.id }));
+            }
+            let checked = self.store.shared.writer.rehearse(&write);
+            seen.extend(checked.is_ok().then_some(hash));
+            (origin, checked.map(|_| exists))
+        });
+        Ok(results.collect())
+    }
+
+    /// A fault of one record is reported. A fault of the database ends the import.
+    fn count(&mut self, results: Results) -> Result<()> {
+        for (origin, result) in results {
+            match result {
+                Ok(replaced) => {
+                    let report = &mut self.report;
+                    *if replaced { &mut report.replaced } else { &mut report.created } += 1;
+                    report.push_configs += origin.push_configs;
+                }
+                Err(Error::AlreadyExists { .. }) => self.report.skipped += 1,
+                Err(
+                    error @ (Error::Invalid(_) | Error::Conflict { .. } | Error::Corrupt { .. }),
+                ) => {
+                    self.refuse(origin.line, Some(&origin.id), error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let ImportReport { created, replaced, skipped, problem_count, .. } = self.report;
+        (self.progress)(created + replaced + skipped + problem_count);
+        Ok(())
+    }
+}

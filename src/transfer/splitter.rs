@@ -1,0 +1,233 @@
+//! Cuts text into JSON records without parsing them: JSON Lines, pretty-printed values one after
+//! another, or the items of an array.
+//!
+//! It holds one record at a time, and stops holding one that is too long or too deep. After a record
+//! that is broken off, it picks up again at the next line that starts with `{`.
+
+use std::collections::VecDeque;
+
+/// serde_json's own limit. No task that the store accepts comes near it.
+const MAX_DEPTH: usize = 128;
+
+/// How much text that is already refused is passed over, looking for the next record.
+const MAX_SKIPPED_BYTES: usize = 256 << 20;
+
+const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
+const DOS_END_OF_FILE: u8 = 0x1a;
+
+/// A record's text, or why it has none.
+pub(super) struct Piece {
+    pub line: u64,
+    pub text: Result<Vec<u8>, String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Between,
+    InRecord,
+    InString,
+    AfterBackslash,
+    /// Looking for a line that starts a record.
+    Lost,
+    Stopped,
+}
+
+pub(super) struct Splitter {
+    pub ready: VecDeque<Piece>,
+    pub saw_json: bool,
+    max_bytes: usize,
+    state: State,
+    line: u64,
+    previous: u8,
+    in_array: bool,
+    skipped: usize,
+    record: Record,
+}
+
+#[derive(Default)]
+struct Record {
+    line: u64,
+    text: Vec<u8>,
+    depth: usize,
+    last_token: u8,
+    refusal: Option<String>,
+    /// The offset and line of a `{` that starts a line. If the record proves broken, the next
+    /// one began there.
+    restart: Option<(usize, u64)>,
+}
+
+impl Splitter {
+    pub fn new(max_bytes: usize) -> Self {
+        Self {
+            ready: VecDeque::new(),
+            saw_json: false,
+            max_bytes,
+            state: State::Between,
+            line: 1,
+            previous: b'\n',
+            in_array: false,
+            skipped: 0,
+            record: Record::default(),
+        }
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.state == State::Stopped
+    }
+
+    pub fn feed(&mut self, mut bytes: &[u8]) {
+        while let Some((&byte, rest)) = bytes.split_first() {
+            let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | b'\n' | b'\r');
+            if self.state == State::InString && is_plain(&&byte) {
+                let (plain, rest) = bytes.split_at(bytes.iter().take_while(is_plain).count());
+                self.keep(plain);
+                (self.previous, bytes) = (byte, rest);
+            } else if self.step(byte) {
+                self.line += u64::from(byte == b'\r' || (byte == b'\n' && self.previous != b'\r'));
+                (self.previous, bytes) = (byte, rest);
+            }
+            if self.skipped > MAX_SKIPPED_BYTES {
+                let refusal = self.record.refusal.take();
+                self.stop(refusal.as_deref().unwrap_or("no record starts in the next 256 MiB"));
+            }
+        }
+    }
+
+    pub fn finish(&mut self) {
+        while matches!(self.state, State::InRecord | State::InString | State::AfterBackslash) {
+            self.break_off("the record is cut short");
+        }
+        if self.in_array && !self.has_stopped() {
+            self.refuse(self.line, "the array is cut short".to_owned());
+        }
+    }
+
+    /// False if the byte must be looked at again, in the new state.
+    fn step(&mut self, byte: u8) -> bool {
+        let starts_line = byte == b'{' && matches!(self.previous, b'\n' | b'\r');
+        match (self.state, byte) {
+            (State::Stopped, _) => {}
+            (State::Lost, _) if starts_line => {
+                self.state = State::Between;
+                return false;
+            }
+            (State::Lost, _) => self.skipped += 1,
+            (State::Between, _) => self.between(byte),
+            (State::InString | State::AfterBackslash, b'\n' | b'\r') => {
+                self.break_off("the record is cut short in a string");
+                return false;
+            }
+            (State::InString | State::AfterBackslash, _) => {
+                self.keep(&[byte]);
+                self.state = match (self.state, byte) {
+                    (State::InString, b'\\') => State::AfterBackslash,
+                    (State::InString, _) => State::InRecord,
+                    _ => State::InString,
+                };
+            }
+            (State::InRecord, _) if starts_line && !b"[,:".contains(&self.record.last_token) => {
+                self.break_off("the record is cut short");
+                return false;
+            }
+            (State::InRecord, _) => {
+                if starts_line && self.record.refusal.is_none() {
+                    self.record.restart.get_or_insert((self.record.text.len(), self.line));
+                }
+                self.in_record(byte);
+            }
+        }
+        true
+    }
+
+    fn between(&mut self, byte: u8) {
+        match byte {
+            b'[' if !self.in_array => (self.in_array, self.saw_json) = (true, true),
+            b']' if self.in_array => self.in_array = false,
+            b'{' | b'[' => {
+                self.record = Record { line: self.line, ..Record::default() };
+                (self.state, self.saw_json, self.skipped) = (State::InRecord, true, 0);
+                self.in_record(byte);
+            }
+            b',' | DOS_END_OF_FILE => {}
+            _ if byte.is_ascii_whitespace() || BYTE_ORDER_MARK.contains(&byte) => {}
+            _ => {
+                self.record = Record { line: self.line, ..Record::default() };
+                self.break_off("expected a JSON object");
+            }
+        }
+    }
+
+    fn in_record(&mut self, byte: u8) {
+        // Indentation does not count toward a record's length.
+        if matches!(byte, b' ' | b'\t') && self.previous.is_ascii_whitespace() {
+            return;
+        }
+        self.keep(&[byte]);
+        let record = &mut self.record;
+        if !byte.is_ascii_whitespace() {
+            record.last_token = byte;
+        }
+        match byte {
+            b'"' => self.state = State::InString,
+            b'{' | b'[' => record.depth += 1,
+            b'}' | b']' => record.depth -= 1,
+            _ => {}
+        }
+        if record.depth > MAX_DEPTH && record.refusal.is_none() {
+            record.give_up(format!("the record is nested more than {MAX_DEPTH} deep"));
+        } else if record.depth == 0 {
+            let Record { line, text, refusal, .. } = std::mem::take(record);
+            self.ready.push_back(Piece { line, text: refusal.map_or(Ok(text), Err) });
+            self.state = State::Between;
+        }
+    }
+
+    fn keep(&mut self, bytes: &[u8]) {
+        if self.record.refusal.is_some() {
+            self.skipped += bytes.len();
+        } else if self.record.text.len() + bytes.len() > self.max_bytes {
+            self.record.give_up(format!("the record is longer than {} bytes", self.max_bytes));
+        } else {
+            self.record.text.extend_from_slice(bytes);
+        }
+    }
+
+    fn break_off(&mut self, reason: &str) {
+        let reason = self.record.refusal.take().unwrap_or_else(|| reason.to_owned());
+        // In an array there is no telling where the next item starts.
+        if self.in_array {
+            return self.stop(&reason);
+        }
+        let Record { line, text, restart, .. } = std::mem::take(&mut self.record);
+        self.refuse(line, reason);
+        self.state = State::Lost;
+        if let Some((offset, line)) = restart {
+            // Line by line this time, so that no text is gone over more than twice.
+            let (line_now, previous) = (self.line, self.previous);
+            (self.line, self.previous) = (line, b'\n');
+            for text in text[offset..].split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
+                self.feed(text);
+                self.record.restart = None;
+                if !matches!(self.state, State::Between | State::Lost | State::Stopped) {
+                    self.break_off("the record is cut short");
+                }
+            }
+            (self.line, self.previous) = (line_now, previous);
+        }
+    }
+
+    fn stop(&mut self, reason: &str) {
+        self.refuse(self.record.line, format!("{reason}; the rest of the input was not read"));
+        (self.state, self.skipped) = (State::Stopped, 0);
+    }
+
+    fn refuse(&mut self, line: u64, reason: String) {
+        self.ready.push_back(Piece { line, text: Err(reason) });
+    }
+}
+
+impl Record {
+    fn give_up(&mut self, reason: String) {
+        (self.text, self.restart, self.refusal) = (Vec::new(), None, Some(reason));
+    }
+}
