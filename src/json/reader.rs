@@ -137,10 +137,18 @@ pub(crate) fn task(value: Value) -> Read<Task> {
     if fields.optional("kind", string)?.is_some_and(|kind| kind != "task") {
         return Err(flaw("its kind is not \"task\""));
     }
+    let id = fields.required("id", string)?;
+    let context_id = fields.optional("contextId", string)?;
+    // Protobuf's JSON leaves out an empty status, but an id alone does not make a task.
+    let status = match fields.optional("status", status)? {
+        Some(status) => status,
+        None if context_id.is_some() => status(Map::new().into())?,
+        None => return Err(flaw("is missing").within("status")),
+    };
     Ok(Task {
-        id: fields.required("id", string)?,
-        context_id: fields.or_default("contextId", string)?,
-        status: fields.required("status", status)?,
+        id,
+        context_id: context_id.unwrap_or_default(),
+        status,
         artifacts: fields.optional("artifacts", list(artifact))?,
         history: fields.optional("history", list(message))?,
         metadata: fields.optional("metadata", metadata)?,

@@ -139,7 +139,7 @@ fn push_line(lines: &mut String, mut value: Value) {
     let mut written = 0;
     for (at, raw) in json
         .char_indices()
-        .filter(|(_, c)| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}'))
+        .filter(|(_, c)| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
     {
         let _ = write!(lines, "{}\\u{:04x}", &json[written..at], u32::from(raw));
         written = at + raw.len_utf8();

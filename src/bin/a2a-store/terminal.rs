@@ -105,9 +105,9 @@ pub fn ago(time: OffsetDateTime) -> String {
     let age = OffsetDateTime::now_utc() - time;
     match age.whole_seconds() {
         ..=0 => "just now".to_owned(),
-        seconds @ ..60 => format!("{seconds}s ago"),
-        ..3600 => format!("{}m ago", age.whole_minutes()),
-        ..172_800 => format!("{}h ago", age.whole_hours()),
+        seconds @ 1..60 => format!("{seconds}s ago"),
+        60..3600 => format!("{}m ago", age.whole_minutes()),
+        3600..172_800 => format!("{}h ago", age.whole_hours()),
         _ => format!("{}d ago", age.whole_days()),
     }
 }

@@ -1,1 +1,230 @@
+//! The statements, checked against migrated databases.
 
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use sqlx::{Column, Connection, Either, Executor, Statement as _, TypeInfo};
+
+use super::listing::{Filter, Listing, Position};
+use super::*;
+use crate::db::{Arg, Fetch, postgres, sqlite};
+use crate::{SqlTaskStore, StoreOptions};
+
+const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sqlx-data.json");
+
+/// A migrated schema of its own on the test server.
+struct Schema {
+    name: String,
+    connection: sqlx::PgConnection,
+}
+
+impl Schema {
+    async fn new() -> Self {
+        let url = std::env::var("TEST_DATABASE_URL").expect("TEST_DATABASE_URL is not set");
+        let name = format!("a2a_test_{}", uuid::Uuid::new_v4().simple());
+        let mut schema =
+            Self { name, connection: sqlx::PgConnection::connect(&url).await.unwrap() };
+        schema.run(format!("CREATE SCHEMA {0}; SET search_path = {0}", schema.name)).await;
+        for migration in crate::Migration::all(&url).unwrap() {
+            schema.run(migration.sql.to_owned()).await;
+        }
+        schema
+    }
+
+    /// The first column of what it returns.
+    async fn run(&mut self, sql: String) -> Vec<String> {
+        let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection).await.unwrap();
+        rows.iter().filter_map(|row| sqlx::Row::try_get(row, 0).ok()).collect()
+    }
+
+    async fn remove(mut self) {
+        self.run(format!("DROP SCHEMA {} CASCADE", self.name)).await;
+    }
+}
+
+async fn sqlite_file(folder: &tempfile::TempDir) -> (SqlTaskStore, sqlx::SqliteConnection) {
+    let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
+    (
+        SqlTaskStore::connect(&url).await.unwrap(),
+        sqlx::SqliteConnection::connect(&url).await.unwrap(),
+    )
+}
+
+async fn describe<DB: sqlx::Database>(
+    connection: &mut DB::Connection,
+    dialect: Dialect,
+    writes: Vec<(String, String)>,
+) -> Value
+where
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+{
+    let reads = Statement::ALL.iter().map(|it| (format!("{it:?}"), it.text(dialect)));
+    let mut described = BTreeMap::new();
+    for (name, sql) in reads.chain(writes) {
+        let prepared = connection.prepare(AssertSqlSafe(sql.clone()).into_sql_str()).await;
+        let prepared = prepared.unwrap_or_else(|error| panic!("{name}: {error}"));
+        let parameters = match prepared.parameters().unwrap() {
+            Either::Left(types) => json!(Vec::from_iter(types.iter().map(TypeInfo::name))),
+            Either::Right(count) => json!(count),
+        };
+        // An expression's name differs between versions of a database, so only its type is kept.
+        let is_name = |name: &&str| name.bytes().all(|it| it.is_ascii_lowercase() || it == b'_');
+        let columns = prepared.columns().iter().map(|column| {
+            let name = Some(column.name()).filter(is_name).filter(|name| sql.contains(name));
+            format!("{} {}", name.unwrap_or("?"), column.type_info().name())
+        });
+        let columns = Vec::from_iter(columns);
+        described.insert(name, json!({"sql": sql, "parameters": parameters, "columns": columns}));
+    }
+    json!(described)
+}
+
+/// With `UPDATE_SQLX_DATA` set, it rewrites the record first.
+fn assert_recorded(database: &str, described: Value) {
+    static FILE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = crate::lock(&FILE);
+    let mut record: Value = std::fs::read_to_string(RECORD).unwrap().parse().unwrap();
+    if std::env::var_os("UPDATE_SQLX_DATA").is_some() {
+        record[database] = described.clone();
+        record.sort_all_objects();
+        std::fs::write(RECORD, format!("{record:#}\n")).unwrap();
+    }
+    assert!(record[database] == described, "sqlx-data.json is stale; run scripts/sqlx-data");
+}
+
+#[tokio::test]
+async fn sqlx_data_describes_sqlite() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_store, mut connection) = sqlite_file(&folder).await;
+    let steps = sqlite::apply::Step::ALL
+        .iter()
+        .map(|step| (format!("Apply{step:?}"), step.compiled().sql.clone()));
+    let described = describe::<sqlx::Sqlite>(&mut connection, Dialect::Sqlite, steps.collect());
+    assert_recorded("sqlite", described.await);
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn sqlx_data_describes_postgres() {
+    let mut schema = Schema::new().await;
+    let apply = vec![("Apply".to_owned(), postgres::apply::APPLY.to_owned())];
+    let described =
+        describe::<sqlx::Postgres>(&mut schema.connection, Dialect::Postgres, apply).await;
+    schema.remove().await;
+    assert_recorded("postgres", described);
+}
+
+#[tokio::test]
+async fn sqlite_syncs_every_commit_unless_told_otherwise() {
+    const FULL: i64 = 2;
+    const NORMAL: i64 = 1;
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
+    for (relaxed, expected) in [(false, FULL), (true, NORMAL)] {
+        let store = StoreOptions::new().relaxed_durability(relaxed).connect(&url).await.unwrap();
+        let mut writer = store.db().writer().await.unwrap();
+        let rows = writer.fetch(Sql::Built("PRAGMA synchronous"), &[]).await.unwrap();
+        assert_eq!(rows[0].int(0).unwrap(), expected);
+    }
+}
+
+/// Each shape of list, and the index that must drive it.
+fn list_shapes() -> Vec<(Filter, &'static str)> {
+    let mut shapes = Vec::new();
+    for (states, since) in [(vec![], ""), (vec!["completed"], ""), (vec!["failed", "working"], "2")]
+    {
+        let base = Filter { states, since: since.to_owned(), ..Filter::default() };
+        let owned = Filter { owner: Some("owner-1".to_owned()), ..base.clone() };
+        let labels = vec![("adapterId".to_owned(), "adapter-1".to_owned())];
+        shapes.extend([
+            (
+                Filter { context_id: Some("context-1".to_owned()), ..owned.clone() },
+                "a2a_tasks_by_context",
+            ),
+            (
+                Filter { context_id: Some("context-1".to_owned()), ..base.clone() },
+                "a2a_tasks_by_context",
+            ),
+            (Filter { labels, ..owned.clone() }, "a2a_task_labels_by_value"),
+            (owned, "a2a_tasks_by_owner"),
+            (base, "a2a_tasks_by_state"),
+        ]);
+    }
+    shapes
+}
+
+/// The statement of a first or a later page, and its arguments as literals.
+fn page(dialect: Dialect, filter: &Filter, is_first: bool) -> (String, Vec<String>) {
+    let position = Position { status_time: "3".to_owned(), id: "x".to_owned() };
+    let page = Listing::page(dialect, filter, (!is_first).then_some(&position), 51, true);
+    let literals = page.args.iter().map(|arg| match arg {
+        Arg::Text(text) => format!("'{text}'"),
+        Arg::Int(number) => number.to_string(),
+        Arg::Texts(_) => unreachable!("a page binds no list"),
+    });
+    (Statements::new(dialect).text(page.sql()).as_str().to_owned(), literals.collect())
+}
+
+/// 20,000 tasks, nine in ten of them completed, and statistics that say so.
+const POPULATE: &str = "
+    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 20000)
+    INSERT INTO a2a_tasks (id, owner, context_id, state, status_time, version, write_id, revision,
+        created_at, updated_at, size, status_size, folded_version, listed_version, pending_size, shard)
+    SELECT 'task-' || n, 'owner-' || (n % 7), 'context-' || (n % 2000),
+        CASE WHEN n % 10 = 0 THEN 'working' ELSE 'completed' END, CAST(n + 10000 AS TEXT),
+        1, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0 FROM numbers;
+    INSERT INTO a2a_task_bodies (task_id, status) SELECT id, '' FROM a2a_tasks;
+    INSERT INTO a2a_task_changes (task_id, version, write_id) SELECT id, 1, 0 FROM a2a_tasks;
+    INSERT INTO a2a_task_labels SELECT id, 'adapterId', 'adapter-' || substr(id, 8) FROM a2a_tasks;
+    ANALYZE a2a_tasks; ANALYZE a2a_task_bodies; ANALYZE a2a_task_changes; ANALYZE a2a_task_labels";
+
+#[tokio::test]
+async fn every_list_uses_its_index_on_sqlite() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_store, mut connection) = sqlite_file(&folder).await;
+    for preparation in ["SELECT 'empty'", POPULATE] {
+        sqlx::raw_sql(preparation).execute(&mut connection).await.unwrap();
+        for (filter, index) in list_shapes() {
+            let sql = format!("EXPLAIN QUERY PLAN {}", page(Dialect::Sqlite, &filter, false).0);
+            let rows = sqlx::query(AssertSqlSafe(sql)).fetch_all(&mut connection).await.unwrap();
+            let plan: Vec<String> = rows.iter().map(|row| sqlx::Row::get(row, 3)).collect();
+            let is_allowed = |step: &String| {
+                let sorts = step.contains("TEMP B-TREE") && !index.contains("labels");
+                !sorts
+                    && (!step.starts_with("SCAN")
+                        || ["SCAN page", "SCAN CONSTANT ROW"].contains(&&**step))
+            };
+            assert!(plan.iter().any(|step| step.contains(index)), "{filter:?}: {plan:#?}");
+            assert!(plan.iter().all(is_allowed), "{filter:?}: {plan:#?}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn every_list_uses_its_index_on_postgres_in_custom_and_generic_plans() {
+    let mut schema = Schema::new().await;
+    schema.run(POPULATE.to_owned()).await;
+    let mut plans = Vec::new();
+    for (filter, index) in list_shapes() {
+        for (mode, is_first) in [("custom", true), ("custom", false), ("generic", false)] {
+            let (sql, literals) = page(Dialect::Postgres, &filter, is_first);
+            let explain = format!(
+                "SET plan_cache_mode = force_{mode}_plan; PREPARE page AS {sql}; \
+                 EXPLAIN (COSTS OFF) EXECUTE page ({}); DEALLOCATE page",
+                literals.join(", ")
+            );
+            plans.push((filter.clone(), index, schema.run(explain).await.join("\n")));
+        }
+    }
+    schema.remove().await;
+    for (filter, index, plan) in plans {
+        // The total of a time filter may be counted any way; the page itself may not.
+        let (_, page) = plan.split_once("\n  ->  ").unwrap();
+        assert!(page.contains(index), "{filter:?}: {plan}");
+        assert!(!page.contains("Seq Scan"), "{filter:?}: {plan}");
+        if index.ends_with("state") || index.ends_with("owner") {
+            assert!(page.contains(&format!("Scan Backward using {index}")), "{filter:?}: {plan}");
+        }
+    }
+}

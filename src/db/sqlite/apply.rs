@@ -3,14 +3,16 @@
 //! Each call to sqlx is a trip to the connection's thread, so all of a mutation's statements go in
 //! one call. The first is conditional on the old revision, and the others on the new one.
 
+use std::sync::LazyLock;
+
 use futures::TryStreamExt;
-use sqlx::sqlite::SqliteConnection;
-use sqlx::{AssertSqlSafe, Executor};
+use sqlx::query::Query;
+use sqlx::sqlite::{SqliteArguments, SqliteConnection};
+use sqlx::{AssertSqlSafe, Executor, Sqlite};
 
 use crate::db::Dialect;
 use crate::db::rows::{Head, Mutation, state_name};
 
-/// One statement. All share the parameters that [`apply_one`] binds.
 #[derive(Debug, Clone, Copy)]
 pub(in crate::db) enum Step {
     Insert,
@@ -28,9 +30,15 @@ pub(in crate::db) enum Step {
     AddPush,
 }
 
+/// A step's SQL with plain `?` parameters, and their names in order. sqlx binds the wrong values,
+/// in silence, when statements that share a call skip parameter numbers.
+pub(in crate::db) struct Compiled {
+    pub sql: String,
+    names: Vec<String>,
+}
+
 impl Step {
-    #[cfg(test)]
-    pub const ALL: &[Self] = &[
+    pub const ALL: [Self; 12] = [
         Self::Insert,
         Self::Update,
         Self::UpdateUnindexed,
@@ -45,67 +53,142 @@ impl Step {
         Self::AddPush,
     ];
 
-    pub fn text(self) -> String {
-        const APPLIED: &str = "EXISTS (SELECT 1 FROM a2a_tasks WHERE id = ?1 AND revision = ?8)";
+    pub fn compiled(self) -> &'static Compiled {
+        static ALL: LazyLock<[Compiled; 12]> = LazyLock::new(|| Step::ALL.map(Step::compile));
+        &ALL[self as usize]
+    }
+
+    fn compile(self) -> Compiled {
+        let text = self.text();
+        let mut pieces = text.split(':');
+        let (mut sql, mut names) = (pieces.next().unwrap_or_default().to_owned(), Vec::new());
+        for piece in pieces {
+            let rest = piece.trim_start_matches(|c: char| c.is_ascii_lowercase() || c == '_');
+            names.push(piece[..piece.len() - rest.len()].to_owned());
+            sql.extend(["?", rest]);
+        }
+        Compiled { sql, names }
+    }
+
+    fn text(self) -> String {
+        const APPLIED: &str =
+            "EXISTS (SELECT 1 FROM a2a_tasks WHERE id = :id AND revision = :revision)";
+        const INDEXED: &str =
+            "owner, context_id, state, status_time, ended_at, trim_since, lease_token";
+        const UNINDEXED: &str = "version, write_id, revision, created_at, updated_at, size, \
+            status_size, message_count, artifact_count, folded_version, listed_version, \
+            pending_size, events_from, trim_version";
         let now = Dialect::Sqlite.now_ms();
-        let update = |indexed: &str| {
+        let all = format!("{INDEXED}, {UNINDEXED}");
+        let values = |columns: &str| format!(":{}", columns.replace(", ", ", :"));
+        let update = |columns: &str| {
             format!(
-                "UPDATE a2a_tasks SET {indexed}version = ?6, write_id = ?7, revision = ?8, \
-                 created_at = ?9, updated_at = ?10, size = ?12, status_size = ?13, \
-                 message_count = ?14, artifact_count = ?15, folded_version = ?16, \
-                 listed_version = ?17, pending_size = ?18, events_from = ?19, trim_version = ?20, \
-                 lease_expires_ms = CASE WHEN ?23 IS NOT NULL \
-                 THEN coalesce({now} + ?24, lease_expires_ms) END WHERE id = ?1 AND revision = ?25"
+                "UPDATE a2a_tasks SET ({columns}) = ({}), lease_expires_ms = CASE \
+                 WHEN :lease_token IS NOT NULL THEN coalesce({now} + :lease_ms, lease_expires_ms) \
+                 END WHERE id = :id AND revision = :was_revision",
+                values(columns)
             )
         };
         match self {
             Self::Insert => format!(
-                "INSERT INTO a2a_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, \
-                 ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23, {now} + ?24) \
-                 ON CONFLICT (id) DO NOTHING"
+                "INSERT INTO a2a_tasks (id, shard, lease_expires_ms, {all}) \
+                 VALUES (:id, :shard, {now} + :lease_ms, {}) ON CONFLICT (id) DO NOTHING",
+                values(&all)
             ),
-            Self::Update => update(
-                "owner = ?2, context_id = ?3, state = ?4, status_time = ?5, ended_at = ?11, \
-                 trim_since = ?21, lease_token = ?23, ",
-            ),
-            Self::UpdateUnindexed => update(""),
-            Self::Delete => "DELETE FROM a2a_tasks WHERE id = ?1 AND revision = ?25".into(),
+            Self::Update => update(&all),
+            Self::UpdateUnindexed => update(UNINDEXED),
+            Self::Delete => {
+                "DELETE FROM a2a_tasks WHERE id = :id AND revision = :was_revision".into()
+            }
             Self::Trim => format!(
-                "DELETE FROM a2a_task_changes WHERE task_id = ?1 AND version <= ?26 AND {APPLIED}"
+                "DELETE FROM a2a_task_changes \
+                 WHERE task_id = :id AND version <= :trim_through AND {APPLIED}"
             ),
             Self::Body => format!(
-                "INSERT INTO a2a_task_bodies SELECT ?1, ?27, ?28, ?29, ?30 WHERE {APPLIED} \
+                "INSERT INTO a2a_task_bodies (task_id, status, metadata, history, artifacts) \
+                 SELECT :id, :status, :metadata, :history, :artifacts WHERE {APPLIED} \
                  ON CONFLICT (task_id) DO UPDATE SET \
-                 status = ?27, metadata = ?28, history = ?29, artifacts = ?30"
+                 status = excluded.status, metadata = excluded.metadata, \
+                 history = excluded.history, artifacts = excluded.artifacts"
             ),
             Self::Change => format!(
-                "INSERT INTO a2a_task_changes SELECT ?1, ?6, ?7, ?27, ?28, ?29, ?30, ?31, ?32 \
-                 WHERE {APPLIED}"
+                "INSERT INTO a2a_task_changes (task_id, version, write_id, status, metadata, \
+                 history, artifacts, artifact_edits, event) SELECT :id, :version, :write_id, \
+                 :status, :metadata, :history, :artifacts, :artifact_edits, :event WHERE {APPLIED}"
             ),
             Self::EventOnly => format!(
                 "INSERT INTO a2a_task_changes (task_id, version, write_id, event) \
-                 SELECT ?1, ?6, ?7, ?32 WHERE {APPLIED}"
+                 SELECT :id, :version, :write_id, :event WHERE {APPLIED}"
             ),
             Self::DropLabels => format!(
-                "DELETE FROM a2a_task_labels WHERE task_id = ?1 \
-                 AND (key, value) NOT IN (SELECT key, value FROM json_each(?33)) AND {APPLIED}"
+                "DELETE FROM a2a_task_labels WHERE task_id = :id \
+                 AND (key, value) NOT IN (SELECT key, value FROM json_each(:labels)) AND {APPLIED}"
             ),
             Self::AddLabels => format!(
-                "INSERT INTO a2a_task_labels SELECT ?1, key, value FROM json_each(?33) \
-                 WHERE {APPLIED} ON CONFLICT DO NOTHING"
+                "INSERT INTO a2a_task_labels (task_id, key, value) \
+                 SELECT :id, key, value FROM json_each(:labels) WHERE {APPLIED} \
+                 ON CONFLICT DO NOTHING"
             ),
             Self::DropPush => {
-                format!("DELETE FROM a2a_push_configs WHERE task_id = ?1 AND {APPLIED}")
+                format!("DELETE FROM a2a_push_configs WHERE task_id = :id AND {APPLIED}")
             }
             Self::AddPush => format!(
-                "INSERT INTO a2a_push_configs SELECT ?1, key, value ->> 'config_id', \
-                 value ->> 'key_id', value ->> 'config' FROM json_each(?34) WHERE {APPLIED}"
+                "INSERT INTO a2a_push_configs (task_id, position, config_id, key_id, config) \
+                 SELECT :id, key, value ->> 'config_id', value ->> 'key_id', value ->> 'config' \
+                 FROM json_each(:push) WHERE {APPLIED}"
             ),
         }
     }
 }
 
-fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> {
+type Call<'q> = Query<'q, Sqlite, SqliteArguments>;
+
+fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Call<'q>> {
+    let Mutation { head, texts, before, .. } = mutation;
+    Ok(match name {
+        "id" => call.bind(&head.id),
+        "owner" => call.bind(&head.owner),
+        "context_id" => call.bind(&head.context_id),
+        "state" => call.bind(state_name(&head.state)),
+        "status_time" => call.bind(&head.status_time),
+        "version" => call.bind(head.version),
+        "write_id" => call.bind(head.write_id),
+        "revision" => call.bind(head.revision),
+        "created_at" => call.bind(head.created_at),
+        "updated_at" => call.bind(head.updated_at),
+        "ended_at" => call.bind(head.ended_at),
+        "size" => call.bind(head.size),
+        "status_size" => call.bind(head.status_size),
+        "message_count" => call.bind(head.message_count),
+        "artifact_count" => call.bind(head.artifact_count),
+        "folded_version" => call.bind(head.folded_version),
+        "listed_version" => call.bind(head.listed_version),
+        "pending_size" => call.bind(head.pending_size),
+        "events_from" => call.bind(head.events_from),
+        "trim_version" => call.bind(head.trim_version),
+        "trim_since" => call.bind(head.trim_since),
+        "shard" => call.bind(head.shard),
+        "lease_token" => call.bind(head.lease_token),
+        "lease_ms" => call.bind(mutation.lease_ms),
+        "was_revision" => call.bind(before.as_ref().map(|before| before.revision)),
+        "trim_through" => call.bind(mutation.trim_through),
+        "status" => call.bind(&texts.status),
+        "metadata" => call.bind(&texts.metadata),
+        "history" => call.bind(&texts.history),
+        "artifacts" => call.bind(&texts.artifacts),
+        "artifact_edits" => call.bind(&texts.artifact_edits),
+        "event" => call.bind(&mutation.event),
+        "labels" => call.bind(json(&mutation.labels)?),
+        "push" => call.bind(json(&mutation.push)?),
+        _ => return Err(sqlx::Error::InvalidArgument(format!("no value for :{name}"))),
+    })
+}
+
+fn json(value: &impl serde::Serialize) -> sqlx::Result<String> {
+    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
+}
+
+fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> + Clone {
     let guard = match &mutation.before {
         None => Step::Insert,
         Some(_) if mutation.delete => Step::Delete,
@@ -113,15 +196,16 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> {
         Some(_) => Step::Update,
     };
     let Mutation { writes_body, writes_change, .. } = *mutation;
+    let exists = mutation.before.is_some();
     let steps = [
         (guard, true),
         (Step::Trim, mutation.trim_through.is_some()),
         (Step::Body, writes_body),
         (Step::Change, writes_change && !writes_body),
         (Step::EventOnly, writes_change && writes_body),
-        (Step::DropLabels, mutation.labels.is_some()),
+        (Step::DropLabels, mutation.labels.is_some() && exists),
         (Step::AddLabels, mutation.labels.is_some()),
-        (Step::DropPush, mutation.push.is_some()),
+        (Step::DropPush, mutation.push.is_some() && exists),
         (Step::AddPush, mutation.push.is_some()),
     ];
     steps.into_iter().filter_map(|(step, needed)| needed.then_some(step))
@@ -155,48 +239,15 @@ async fn apply_one(
     begins: bool,
     commits: bool,
 ) -> sqlx::Result<bool> {
-    let statements = (begins.then(|| "BEGIN IMMEDIATE".to_owned()).into_iter())
-        .chain(steps(mutation).map(Step::text))
-        .chain(commits.then(|| "COMMIT".to_owned()));
-    let head = &mutation.head;
-    let mut query = sqlx::query(AssertSqlSafe(statements.collect::<Vec<_>>().join(";")))
-        .bind(&head.id) // 1
-        .bind(&head.owner)
-        .bind(&head.context_id)
-        .bind(state_name(&head.state))
-        .bind(&head.status_time) // 5
-        .bind(head.version)
-        .bind(head.write_id)
-        .bind(head.revision)
-        .bind(head.created_at)
-        .bind(head.updated_at) // 10
-        .bind(head.ended_at)
-        .bind(head.size)
-        .bind(head.status_size)
-        .bind(head.message_count)
-        .bind(head.artifact_count) // 15
-        .bind(head.folded_version)
-        .bind(head.listed_version)
-        .bind(head.pending_size)
-        .bind(head.events_from)
-        .bind(head.trim_version) // 20
-        .bind(head.trim_since)
-        .bind(head.shard)
-        .bind(head.lease_token)
-        .bind(mutation.lease_ms)
-        .bind(mutation.before.as_ref().map(|before| before.revision)) // 25
-        .bind(mutation.trim_through);
-    for text in mutation.texts.columns() {
-        query = query.bind(text); // 27 to 31
+    let steps = steps(mutation).map(Step::compiled);
+    let statements = (begins.then_some("BEGIN IMMEDIATE").into_iter())
+        .chain(steps.clone().map(|step| step.sql.as_str()))
+        .chain(commits.then_some("COMMIT"));
+    let mut call = sqlx::query(AssertSqlSafe(statements.collect::<Vec<_>>().join(";")));
+    for name in steps.flat_map(|step| &step.names) {
+        call = bind(call, name, mutation)?;
     }
-    let query =
-        query.bind(&mutation.event).bind(json(&mutation.labels)?).bind(json(&mutation.push)?);
-    let results: Vec<_> = connection.execute_many(query).try_collect().await?;
+    let results: Vec<_> = connection.execute_many(call).try_collect().await?;
     let guard = results.get(usize::from(begins));
     Ok(guard.is_some_and(|result| result.rows_affected() > 0))
-}
-
-fn json(value: &Option<impl serde::Serialize>) -> sqlx::Result<Option<String>> {
-    let text = value.as_ref().map(serde_json::to_string).transpose();
-    text.map_err(|error| sqlx::Error::Encode(error.into()))
 }

@@ -1,0 +1,73 @@
+//! `migrate`, `status`, `prune`, `verify` and `reencrypt`.
+
+use a2a_server::PushConfigStore;
+use serde_json::json;
+
+use super::{as_json, command, finish, run, succeed};
+use crate::support::*;
+
+on_both!(
+    only_migrate_and_import_make_a_database,
+    the_printed_sql_makes_a_working_database,
+    prune_and_status_report_their_counts,
+    verify_names_bad_rows_and_fails,
+    reencrypt_takes_keys_from_the_environment_or_a_file,
+);
+
+async fn only_migrate_and_import_make_a_database(db: &Db) {
+    assert_mentions(succeed(db, &["migrate", "--dry-run"]).await, "Would apply");
+    let sample = fixture("python-sdk/python-1x.jsonl");
+    let rehearsal = succeed(db, &["import", "--dry-run", sample.to_str().unwrap()]).await;
+    assert_mentions(rehearsal, "Would import 12 tasks");
+    for arguments in [&["list"][..], &["status"], &["export"], &["verify"], &["delete", "t"]] {
+        let ran = run(db, arguments).await;
+        assert_eq!((ran.code, ran.out.as_str()), (5, ""));
+        assert_mentions(ran.err, "a2a-store migrate");
+    }
+    assert!(!db.path("tasks.db").exists());
+    assert_mentions(succeed(db, &["migrate"]).await, "Applied");
+    assert_mentions(succeed(db, &["migrate"]).await, "up to date");
+}
+
+async fn the_printed_sql_makes_a_working_database(db: &Db) {
+    db.execute(&succeed(db, &["migrate", "--sql"]).await).await;
+    assert_eq!(as_json(db, &["status"]).await[0]["tasks"], 0);
+    assert_eq!(db.store().await.put(working("t")).await.unwrap(), 1);
+}
+
+async fn prune_and_status_report_their_counts(db: &Db) {
+    put_all(&db.store().await, [completed("old"), completed("new"), working("open")]).await;
+    db.execute("UPDATE a2a_tasks SET ended_at = 0 WHERE id = 'old'").await;
+    let prune = ["prune", "--older-than", "30d", "--dry-run"];
+    assert_mentions(succeed(db, &prune).await, "Would delete 1 task:");
+    assert_eq!(as_json(db, &["status"]).await[0]["tasksByState"]["completed"], 2);
+
+    let report = json!({"ended": 1, "idle": 0, "overCap": 0, "dryRun": false});
+    assert_eq!(as_json(db, &prune[..3]).await, [report]);
+    let status = succeed(db, &["status"]).await;
+    assert_mentions(&status, "0 live, 0 expired");
+    assert_mentions(status.split_whitespace().collect::<String>(), "Tasks2working1completed1");
+}
+
+async fn verify_names_bad_rows_and_fails(db: &Db) {
+    put_all(&db.store().await, ["good", "bad"].map(working)).await;
+    assert_eq!(succeed(db, &["verify"]).await, "Checked 2 tasks: 0 problems\n");
+    db.execute("UPDATE a2a_task_bodies SET status = '' WHERE task_id = 'bad'").await;
+    let ran = run(db, &["verify"]).await;
+    assert_eq!(ran.code, 1);
+    assert_mentions(ran.err, "task \"bad\"");
+}
+
+async fn reencrypt_takes_keys_from_the_environment_or_a_file(db: &Db) {
+    let store = db.store().await;
+    store.put(working("t")).await.unwrap();
+    store.push_configs().save(push_config("t", "c")).await.unwrap();
+    assert_mentions(run(db, &["reencrypt"]).await.err, "no key");
+
+    let key = |name: &str| format!("{name}:{}=", "A".repeat(43));
+    let ran = finish(command(&db.url, &["reencrypt"]).env("A2A_STORE_KEYS", key("old")), "").await;
+    assert_eq!(ran.out, "Encrypted 1 push config\n");
+    std::fs::write(db.path("keys"), format!("{}\n{}\n", key("new"), key("old"))).unwrap();
+    succeed(db, &["reencrypt", "--keys-file", db.path("keys").to_str().unwrap()]).await;
+    assert_eq!(db.texts("SELECT key_id FROM a2a_push_configs").await, ["new"]);
+}

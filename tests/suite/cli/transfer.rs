@@ -1,0 +1,97 @@
+//! `export` and `import`.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use super::{as_json, command, finish, run, succeed};
+use crate::support::*;
+
+on_both!(
+    a_round_trip_from_sqlite_gives_an_identical_backup,
+    every_export_imports_from_standard_input,
+    a_backup_file_is_private_and_replaced_only_by_a_whole_one,
+    a_bad_record_or_source_fails_with_its_cause,
+    an_import_that_is_killed_can_be_run_again,
+);
+
+async fn a_round_trip_from_sqlite_gives_an_identical_backup(db: &Db) {
+    let (first, last) = (Db::sqlite(), Db::sqlite());
+    first.restore("format-1/database").await;
+    let python = Db::sqlite();
+    python.restore("python-sdk/python-mixed").await;
+    succeed(&first, &["import", python.path("tasks.db").to_str().unwrap()]).await;
+
+    assert_mentions(succeed(db, &["import", &first.url]).await, "20 tasks and 5 push configs");
+    succeed(&last, &["import", &db.url]).await;
+    let backup = succeed(&first, &["export"]).await;
+    assert_eq!(succeed(db, &["export"]).await, backup);
+    assert_eq!(succeed(&last, &["export"]).await, backup);
+}
+
+async fn every_export_imports_from_standard_input(db: &Db) {
+    let store = db.store().await;
+    let tasks = [working("a").at(1).with_chunk("x"), completed("b").with_history(&["m"])];
+    put_all(&store, tasks.clone()).await;
+    for (format, start) in [
+        ("backup", "{\"a2aStoreBackup\":1}\n"),
+        ("v1", "{\"artifacts\""),
+        ("v0.3", "{\"artifacts\""),
+    ] {
+        let text = succeed(db, &["export", "--format", format]).await;
+        assert!(
+            text.starts_with(start) && text.contains("\"kind\"") == (format == "v0.3"),
+            "{text}"
+        );
+        db.execute("DELETE FROM a2a_tasks").await;
+        let ran = finish(&mut command(&db.url, &["import", "-"]), &text).await;
+        assert_eq!((ran.code, ran.err.as_str()), (0, ""));
+        assert_eq!(all_tasks(&store).await, tasks);
+    }
+}
+
+async fn a_backup_file_is_private_and_replaced_only_by_a_whole_one(db: &Db) {
+    db.store().await.put(working("t")).await.unwrap();
+    let path = db.path("tasks.backup");
+    std::fs::write(&path, "readable by all").unwrap();
+    let export = ["export", "--output", path.to_str().unwrap()];
+    succeed(db, &export).await;
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    let good = std::fs::read_to_string(&path).unwrap();
+    db.execute("DELETE FROM a2a_task_bodies").await;
+    assert_eq!(run(db, &export).await.code, 1);
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), good);
+}
+
+async fn a_bad_record_or_source_fails_with_its_cause(db: &Db) {
+    let input = format!("{}\n{{\"id\": \"x\", \"status\": 5}}\n", json!(working("t")));
+    let ran = finish(&mut command(&db.url, &["import", "-"]), &input).await;
+    assert_eq!(ran.code, 1);
+    assert_mentions(ran.err, "line 2: task \"x\": status: expected an object");
+    assert_mentions(ran.out, "1 new, 0 replaced, 0 already there, 1 problem");
+
+    let missing = db.path("missing");
+    for source in
+        [missing.display().to_string(), format!("sqlite:{}", missing.display()), "-".into()]
+    {
+        assert_eq!(run(db, &["import", &source]).await.code, 1, "{source}");
+        assert!(!missing.exists());
+    }
+}
+
+async fn an_import_that_is_killed_can_be_run_again(db: &Db) {
+    let store = db.store().await;
+    let lines: String =
+        (0..3000).map(|n| format!("{}\n", json!(working(&n.to_string())))).collect();
+    let mut first = child::Child::run(&mut command(&db.url, &["import", "-"]), "");
+    first.order(&lines).await;
+    eventually("it has begun", async || db.rows_in("a2a_tasks").await > 0).await;
+    first.kill().await;
+
+    std::fs::write(db.path("tasks.jsonl"), lines).unwrap();
+    let report = as_json(db, &["import", db.path("tasks.jsonl").to_str().unwrap()]).await.remove(0);
+    assert!(report["created"] != 0 && report["skipped"] != 0, "{report}");
+    assert_eq!(db.rows_in("a2a_tasks").await, 3000);
+    assert_verifies(&store).await;
+}

@@ -1,0 +1,222 @@
+//! Export, and import from files.
+
+use std::collections::BTreeMap;
+
+use a2a_server::PushConfigStore;
+use a2a_sql_store::{Error, ExportFormat, ImportOptions, ImportReport, SqlTaskStore, StoreOptions};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+
+use crate::support::*;
+
+on_both!(
+    any_backup_restores_to_an_identical_one,
+    an_export_is_one_snapshot_of_a_live_database,
+    a_backup_that_is_cut_anywhere_is_reported,
+    existing_tasks_stay_unless_replaced_and_a_dry_run_agrees,
+    files_as_people_save_them_import_alike,
+    a_bad_record_is_named_and_the_rest_are_imported,
+    an_endless_record_is_refused_without_being_read_whole,
+    damaged_input_is_accounted_for,
+    a_damaged_task_fails_the_export_and_marks_the_backup,
+);
+
+async fn import(store: &SqlTaskStore, input: impl AsRef<[u8]>) -> ImportReport {
+    store.import(input.as_ref(), &ImportOptions::new(), |_| {}).await.unwrap()
+}
+
+fn line(id: &str) -> String {
+    format!("{}\n", json!(working(id)))
+}
+
+async fn any_backup_restores_to_an_identical_one(db: &Db) {
+    let store = db.store().await;
+    arbitrary::check(12, vec((arbitrary::task(), any::<bool>()), 0..6), async |tasks| {
+        db.execute("DELETE FROM a2a_tasks").await;
+        let tasks: BTreeMap<_, _> = tasks.into_iter().map(|it| (it.0.id.clone(), it)).collect();
+        for (id, (task, is_owned)) in tasks {
+            let store = if is_owned { store.for_owner("ann").unwrap() } else { store.clone() };
+            store.put(task).await.unwrap();
+            store.append_message(&id, message("pending")).await.unwrap();
+            store.push_configs().save(push_config(&id, "c")).await.unwrap();
+        }
+        let tasks = exactly(&all_tasks(&store).await);
+        let plain = format!("{}[]", export(&store, ExportFormat::V1).await);
+        let backup = export(&store, ExportFormat::Backup).await;
+        for text in [&plain, &backup] {
+            db.execute("DELETE FROM a2a_tasks").await;
+            assert_eq!(import(&store, text).await.problems, []);
+            assert_eq!(exactly(&all_tasks(&store).await), tasks);
+        }
+        assert_eq!(export(&store, ExportFormat::Backup).await, backup);
+        assert_verifies(&store).await;
+    });
+}
+
+async fn an_export_is_one_snapshot_of_a_live_database(db: &Db) {
+    let store = db.store().await;
+    put_all(&store, (0..1500).map(|n| working(&format!("{n:04}")))).await;
+    let before = export(&store, ExportFormat::V1).await;
+
+    let (writer, mut reader) = tokio::io::duplex(64);
+    let read_slowly = async {
+        let mut text = String::from(char::from(reader.read_u8().await.unwrap()));
+        store.delete("1499").await.unwrap();
+        store.cancel("1400").await.unwrap();
+        store.put(working("late")).await.unwrap();
+        reader.read_to_string(&mut text).await.unwrap();
+        text
+    };
+    let (count, text) = tokio::join!(store.export(ExportFormat::V1, writer, |_| {}), read_slowly);
+    assert!(count.unwrap() == 1500 && text == before);
+}
+
+async fn a_backup_that_is_cut_anywhere_is_reported(db: &Db) {
+    let store = db.store().await;
+    put_all(&store, ["a", "b"].map(working)).await;
+    let backup = export(&store, ExportFormat::Backup).await;
+    let dry_run = ImportOptions::new().dry_run(true);
+    for length in 1..backup.len() - 1 {
+        let report = store.import(&backup.as_bytes()[..length], &dry_run, |_| {}).await.unwrap();
+        assert_mentions(report.problems.last().unwrap(), "cut short");
+    }
+    let lines: Vec<_> = backup.split_inclusive('\n').collect();
+    let report = import(&store, [lines[0], lines[2], lines[3]].concat()).await;
+    assert_mentions(&report.problems[0], "should hold 2 tasks, and holds 1");
+    let later = store.import(&b"{\"a2aStoreBackup\":999}"[..], &dry_run, |_| {}).await;
+    assert_mentions(later.unwrap_err(), "upgrade");
+}
+
+async fn existing_tasks_stay_unless_replaced_and_a_dry_run_agrees(db: &Db) {
+    let store = db.store().await;
+    store.put(completed("old")).await.unwrap();
+    let input = [line("old"), line("new"), line("new")].concat();
+    for (replace, counts, old) in
+        [(false, (1, 0, 2), completed("old")), (true, (0, 3, 0), working("old"))]
+    {
+        let (options, before) = (ImportOptions::new().replace(replace), all_tasks(&store).await);
+        let dry = store.import(input.as_bytes(), &options.clone().dry_run(true), |_| {}).await;
+        assert_eq!(all_tasks(&store).await, before);
+
+        let report = store.import(input.as_bytes(), &options, |_| {}).await.unwrap();
+        assert_eq!((report.created, report.replaced, report.skipped), counts);
+        assert_eq!(dry.unwrap(), report);
+        assert_eq!(stored(&store, "old").await, old);
+    }
+    assert_verifies(&store).await;
+}
+
+async fn files_as_people_save_them_import_alike(db: &Db) {
+    let store = db.store().await;
+    let tasks = [working("a").at(1_772_355_600).with_chunk("é😀\n{"), completed("b")];
+    let clean = format!("{}\n{}\n", json!(tasks[0]), json!(tasks[1]));
+    let utf16 =
+        |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let mut files: Vec<Vec<u8>> = vec![
+        utf16(&windows, u16::to_le_bytes),
+        utf16(&windows, u16::to_be_bytes),
+        utf16(&clean, u16::to_le_bytes),
+        windows.into(),
+        format!("\n  \n{}", clean.replace('\n', "\n\n").trim_end()).into(),
+        format!("{:#}\n{:#}", json!(tasks[0]), json!(tasks[1])).into(),
+        format!("{:#}", json!(tasks)).into(),
+        json!(tasks.each_ref().map(a2a_sql_store::v03::to_json)).to_string().into(),
+    ];
+    let standard = "2026-03-01T09:00:00Z";
+    assert_mentions(&clean, standard);
+    for spelling in [
+        "2026-03-01T11:00:00+02:00",
+        "2026-03-01 09:00:00",
+        "2026-03-01 04:00:00.000000-05",
+        "2026-03-01 09:00:00 UTC",
+        "20260301T090000Z",
+        "Sun, 01 Mar 2026 09:00:00 GMT",
+        "\\/Date(1772355600000)\\/",
+    ] {
+        files.push(clean.replace(standard, spelling).into());
+    }
+    for file in files {
+        assert_eq!(import(&store, &file).await.problems, []);
+        assert_eq!(all_tasks(&store).await, tasks, "{}", String::from_utf8_lossy(&file));
+        db.execute("DELETE FROM a2a_tasks").await;
+    }
+    for ambiguous in ["\"03/01/2026 09:00\"", "1772355600"] {
+        let report = import(&store, clean.replace(&format!("\"{standard}\""), ambiguous)).await;
+        assert_mentions(&report.problems[0], "line 1: task \"a\": status.timestamp");
+    }
+}
+
+async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
+    let store = db.store_with(StoreOptions::new().max_task_bytes(1000)).await;
+    let bad: [(Vec<u8>, _); 7] = [
+        (b"{\"id\": \"cut\", \"status\": {".into(), "cut short"),
+        (b"not json".into(), "expected a JSON object"),
+        (b"{\"id\": \"x\"}".into(), "task \"x\": status: is missing"),
+        (b"{\"id\": \"caf\xe9\"}".into(), "save it as UTF-8"),
+        (
+            format!("{{\"id\": {}{}}}", "[".repeat(9999), "]".repeat(9999)).into(),
+            "nested more than",
+        ),
+        (
+            json!(working("big").with_chunk(&"x".repeat(1000))).to_string().into(),
+            "the limit is 1000",
+        ),
+        (format!("{{\"id\": \"{}\"}}", "x".repeat(5 << 20)).into(), "longer than"),
+    ];
+    let input = bad.iter().enumerate().flat_map(|(n, (record, _))| {
+        [record, &b"\n"[..], line(&n.to_string()).as_bytes()].concat()
+    });
+    let report = import(&store, Vec::from_iter(input)).await;
+    assert_eq!((report.created, report.problem_count), (7, 7), "{report:?}");
+    for (n, (problem, (_, cause))) in report.problems.iter().zip(bad).enumerate() {
+        assert_eq!(problem.line, Some(2 * n as u64 + 1));
+        assert_mentions(problem, cause);
+    }
+}
+
+async fn an_endless_record_is_refused_without_being_read_whole(db: &Db) {
+    let store = db.store_with(StoreOptions::new().max_task_bytes(1000)).await;
+    for (start, filler, cause) in
+        [("{\"id\": \"", b'x', "longer than"), ("{\"id\": ", b'[', "nested")]
+    {
+        let endless = start.as_bytes().chain(tokio::io::repeat(filler));
+        let report = store.import(endless, &ImportOptions::new(), |_| {}).await.unwrap();
+        assert_mentions(&report.problems[0], cause);
+    }
+}
+
+async fn damaged_input_is_accounted_for(db: &Db) {
+    let store = db.store().await;
+    let lines = vec(arbitrary::task(), 3).prop_map(|tasks| {
+        let line =
+            |(n, task)| format!("{}\n", json!(a2a::Task { id: format!("task-{n}"), ..task }));
+        tasks.into_iter().enumerate().map(line).collect::<String>().into_bytes()
+    });
+    arbitrary::check(200, arbitrary::damaged(lines), async |input| {
+        let options = ImportOptions::new().replace(true);
+        match store.import(&input[..], &options, |_| {}).await {
+            Ok(report) if report.is_clean() => {
+                let records = String::from_utf8_lossy(&input).matches("\"status\":{").count();
+                assert!((report.created + report.replaced) as usize >= records);
+            }
+            Ok(report) => assert!(report.problems.iter().all(|problem| problem.line.is_some())),
+            Err(error) => assert!(matches!(error, Error::Invalid(_)), "{error}"),
+        }
+    });
+    assert_verifies(&store).await;
+}
+
+async fn a_damaged_task_fails_the_export_and_marks_the_backup(db: &Db) {
+    let store = db.store().await;
+    put_all(&store, ["a", "b"].map(working)).await;
+    db.execute("UPDATE a2a_task_bodies SET status = '' WHERE task_id = 'a'").await;
+    let mut backup = Vec::new();
+    let exported = store.export(ExportFormat::Backup, &mut backup, |_| {}).await;
+    assert!(matches!(exported, Err(Error::Corrupt { id, .. }) if id == "a"));
+    let report = import(&store, backup).await;
+    assert_eq!(report.skipped, 1);
+    assert_mentions(&report.problems[0], "lacks 1 tasks");
+}

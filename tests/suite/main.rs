@@ -1,0 +1,60 @@
+//! One suite for both databases, in one binary because linking is slow.
+//!
+//! Postgres tests are ignored unless `scripts/test` runs them. Those named `own_server` start and
+//! stop a server of their own.
+
+/// Runs each named `async fn(Db)` on SQLite and on Postgres.
+macro_rules! on_both {
+    ($($name:ident),* $(,)?) => {
+        mod sqlite {$(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $name() {
+                super::$name(&crate::support::Db::sqlite()).await
+            }
+        )*}
+        on_postgres!($($name),*);
+    };
+}
+
+macro_rules! on_postgres {
+    ($($name:ident),* $(,)?) => {
+        mod postgres {$(
+            #[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs Postgres: run scripts/test"]
+            async fn $name() {
+                super::$name(&crate::support::Db::postgres().await).await
+            }
+        )*}
+    };
+}
+
+mod support;
+
+#[cfg(feature = "adk")]
+mod adk;
+#[cfg(feature = "cli")]
+mod cli;
+mod edits;
+#[cfg(feature = "encryption")]
+mod encryption;
+mod example;
+mod faults;
+mod format;
+mod import;
+mod limits;
+mod list;
+mod mapping;
+mod migrations;
+mod model;
+mod observability;
+mod open;
+mod owners;
+mod push;
+mod python;
+mod queries;
+mod races;
+mod replicas;
+mod retention;
+mod storage;
+mod tasks;
+mod v03;

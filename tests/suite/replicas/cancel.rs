@@ -1,0 +1,78 @@
+//! Canceling on any replica.
+
+use a2a::TaskState;
+
+use crate::support::agent::{Replica, Settings};
+use crate::support::wire::*;
+use crate::support::*;
+
+on_both!(
+    a_cancel_anywhere_stops_the_agent_where_it_runs,
+    a_blocking_send_returns_the_canceled_task,
+    a_waiting_task_is_canceled_where_the_request_arrives,
+    a_task_deleted_under_its_agent_stays_deleted,
+);
+
+async fn a_cancel_anywhere_stops_the_agent_where_it_runs(db: &Db) {
+    let (runner, other) = Replica::pair(&Settings::on(db)).await;
+    let caller = Client::new(&runner.url, Some("the-caller"));
+    for (script, canceler) in [
+        ("chunks=1 hang", &other),
+        ("chunks=99999", &other),
+        ("chunks=1 hang", &runner),
+        ("chunks=99999", &runner),
+    ] {
+        let (id, own) = caller.stream_to_first_chunk(say(script)).await;
+        let webhook = Webhook::start().await;
+        other.client.sdk.create_push_config(&webhook.config(&id)).await.unwrap();
+        let (_, near) = runner.client.subscribe(&id).await.unwrap();
+        let (_, far) = other.client.subscribe(&id).await.unwrap();
+
+        let canceled = canceler.client.cancel(&id).await.unwrap();
+        for events in [own, near, far] {
+            assert_eq!(ending(events).await, Some(TaskState::Canceled), "{script}");
+        }
+        runner.process.wait_for(&format!("stopped {id}")).await;
+        let called = format!("canceled {id} as ");
+        let as_whom = runner.process.wait_for(&called).await;
+        assert_eq!(as_whom, if canceler.url == other.url { "Bearer the-caller" } else { "" });
+        webhook.assert_hears_once("TASK_STATE_CANCELED").await;
+        assert_eq!(runner.process.reports(&called).len(), 1);
+        assert_eq!(other.process.reports(&called).len(), 0);
+        assert_eq!(other.client.get(&id).await.unwrap().chunks(), canceled.chunks());
+    }
+    assert_eq!(db.store().await.status().await.unwrap().live_leases, 0);
+}
+
+async fn a_blocking_send_returns_the_canceled_task(db: &Db) {
+    let (runner, store) = (Replica::start(&Settings::on(db)).await, db.store().await);
+    let cancel = async {
+        let has_chunk = async || all_tasks(&store).await.iter().any(|it| it.chunks() == ["1"]);
+        eventually("it runs", has_chunk).await;
+        store.cancel(&all_tasks(&store).await[0].id).await.unwrap()
+    };
+    let (sent, canceled) = tokio::join!(runner.client.send(say("chunks=1 hang")), cancel);
+    assert_eq!(sent.unwrap(), canceled);
+    runner.process.wait_for("canceled").await;
+}
+
+async fn a_waiting_task_is_canceled_where_the_request_arrives(db: &Db) {
+    let (first, second) = Replica::pair(&Settings::on(db)).await;
+    let store = db.store().await;
+    let id = first.client.send(say("ask")).await.unwrap().id;
+    eventually("the turn ends", async || store.status().await.unwrap().live_leases == 0).await;
+    let (_, events) = first.client.subscribe(&id).await.unwrap();
+    second.client.cancel(&id).await.unwrap();
+    assert_eq!(ending(events).await, Some(TaskState::Canceled));
+    second.process.wait_for("canceled").await;
+    assert_eq!(first.process.reports("canceled").len(), 0);
+}
+
+async fn a_task_deleted_under_its_agent_stays_deleted(db: &Db) {
+    let (runner, store) = (Replica::start(&Settings::on(db)).await, db.store().await);
+    let (id, _events) = runner.client.stream_to_first_chunk(say("chunks=99999")).await;
+    assert!(store.delete(&id).await.unwrap());
+    runner.process.wait_for("stopped").await;
+    pause(100).await;
+    db.assert_no_task_rows().await;
+}

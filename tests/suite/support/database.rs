@@ -1,0 +1,168 @@
+//! An empty database for each test, and plain SQL to look at it or damage it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use a2a_sql_store::{SqlTaskStore, StoreOptions};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row};
+use tempfile::TempDir;
+use url::Url;
+
+pub struct Db {
+    pub url: String,
+    folder: TempDir,
+    /// The server's URL and this database's name on it, if it is ours to drop.
+    to_drop: Option<(String, String)>,
+}
+
+impl Db {
+    pub fn sqlite() -> Self {
+        let folder = TempDir::new().unwrap();
+        let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
+        Self { url, folder, to_drop: None }
+    }
+
+    pub async fn postgres() -> Self {
+        let server = std::env::var("TEST_DATABASE_URL").expect("TEST_DATABASE_URL is not set");
+        let name = format!("a2a_test_{}", uuid::Uuid::new_v4().simple());
+        execute(&server, &format!("CREATE DATABASE {name}")).await;
+        let mut url = Url::parse(&server).unwrap();
+        url.set_path(&name);
+        Self { url: url.into(), folder: TempDir::new().unwrap(), to_drop: Some((server, name)) }
+    }
+
+    /// Another empty database of the same kind.
+    pub async fn sibling(&self) -> Self {
+        if self.is_postgres() { Self::postgres().await } else { Self::sqlite() }
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        self.url.starts_with("postgres")
+    }
+
+    pub fn pick<T>(&self, sqlite: T, postgres: T) -> T {
+        if self.is_postgres() { postgres } else { sqlite }
+    }
+
+    /// A path that is removed with the database. SQLite's own file is `tasks.db`.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub async fn store(&self) -> SqlTaskStore {
+        self.store_with(StoreOptions::new()).await
+    }
+
+    pub async fn store_with(&self, options: StoreOptions) -> SqlTaskStore {
+        options.connect(&self.url).await.unwrap()
+    }
+
+    pub async fn connection(&self) -> AnyConnection {
+        connect(&self.url).await
+    }
+
+    pub async fn execute(&self, sql: &str) {
+        execute(&self.url, sql).await;
+    }
+
+    pub async fn texts(&self, sql: &str) -> Vec<String> {
+        let mut connection = self.connection().await;
+        let rows = sqlx::query(AssertSqlSafe(sql)).fetch_all(&mut connection).await.unwrap();
+        connection.close().await.unwrap();
+        rows.iter().map(|row| row.get(0)).collect()
+    }
+
+    pub async fn number(&self, sql: &str) -> i64 {
+        self.texts(&format!("SELECT CAST(({sql}) AS TEXT)")).await[0].parse().unwrap()
+    }
+
+    pub async fn rows_in(&self, table: &str) -> i64 {
+        self.number(&format!("SELECT count(*) FROM {table}")).await
+    }
+
+    pub async fn assert_no_task_rows(&self) {
+        for table in ["tasks", "task_bodies", "task_changes", "task_labels", "push_configs"] {
+            assert_eq!(self.rows_in(&format!("a2a_{table}")).await, 0, "a2a_{table}");
+        }
+    }
+
+    /// Fills the database from a fixture: a SQLite file, or the output of `pg_dump --inserts`.
+    pub async fn restore(&self, stem: &str) {
+        if self.is_postgres() {
+            let dump = super::fixture_text(&format!("{stem}.pg.sql"));
+            let sql: Vec<_> = dump.split('\n').filter(|line| !line.starts_with('\\')).collect();
+            self.execute(&sql.join("\n")).await;
+        } else {
+            let bytes = std::fs::read(super::fixture(&format!("{stem}.sqlite"))).unwrap();
+            std::fs::write(self.path("tasks.db"), bytes).unwrap();
+        }
+    }
+
+    /// Returns how many of the store's backends with this application name there were.
+    pub async fn terminate_backends(&self, application: &str) -> i64 {
+        self.number(&format!(
+            "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
+             WHERE datname = current_database() AND application_name = '{application}'"
+        ))
+        .await
+    }
+}
+
+impl Drop for Db {
+    fn drop(&mut self) {
+        if let Some((server, name)) = &self.to_drop {
+            let sql = format!("DROP DATABASE {name} WITH (FORCE)");
+            let runtime = tokio::runtime::Handle::current();
+            tokio::task::block_in_place(|| runtime.block_on(execute(server, &sql)));
+        }
+    }
+}
+
+async fn connect(url: &str) -> AnyConnection {
+    sqlx::any::install_default_drivers();
+    let create = if url.starts_with("sqlite") { "?mode=rwc" } else { "" };
+    AnyConnection::connect(&format!("{url}{create}")).await.unwrap()
+}
+
+async fn execute(url: &str, sql: &str) {
+    let mut connection = connect(url).await;
+    sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut connection).await.unwrap();
+    connection.close().await.unwrap();
+}
+
+/// A Postgres server that a test may crash.
+pub struct OwnServer {
+    pub db: Db,
+    settings: &'static str,
+}
+
+impl OwnServer {
+    pub fn new(settings: &'static str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let url = postgres_script("start", folder.path(), settings).expect("it did not start");
+        Self { db: Db { url, folder, to_drop: None }, settings }
+    }
+
+    pub fn crash(&self) {
+        postgres_script("stop", self.db.folder.path(), "immediate").expect("it did not stop");
+    }
+
+    pub fn restart(&self) {
+        postgres_script("start", self.db.folder.path(), self.settings).expect("it did not start");
+    }
+}
+
+impl Drop for OwnServer {
+    fn drop(&mut self) {
+        postgres_script("stop", self.db.folder.path(), "immediate");
+    }
+}
+
+fn postgres_script(command: &str, folder: &Path, argument: &str) -> Option<String> {
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
+    let output = tokio::task::block_in_place(|| {
+        script.arg(command).arg(folder).arg(argument).output().unwrap()
+    });
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}

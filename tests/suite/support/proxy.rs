@@ -1,0 +1,101 @@
+//! A TCP proxy on loopback, in front of the tests' Postgres, that loses requests and replies.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use url::Url;
+
+/// Is in every batch of writes.
+pub const WRITE: &str = "was_revision";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mishap {
+    /// The server never sees the request.
+    CutRequest,
+    /// The server acts on the request, and then the connection closes.
+    CutReply,
+    /// The server acts on the request, and the connection stays open and silent.
+    HangReply,
+}
+
+#[derive(Default)]
+struct State {
+    planned: Option<(Mishap, &'static str)>,
+    is_down: bool,
+}
+
+pub struct Proxy {
+    pub url: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Proxy {
+    pub async fn start(database_url: &str) -> Self {
+        let mut url = Url::parse(database_url).unwrap();
+        let server = format!("{}:{}", url.host_str().unwrap(), url.port().unwrap_or(5432));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        url.set_host(Some("127.0.0.1")).unwrap();
+        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        url.set_query(Some("sslmode=disable"));
+        let state = Arc::<Mutex<State>>::default();
+        let shared = state.clone();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(relay(client, server.clone(), shared.clone()));
+            }
+        });
+        Self { url: url.into(), state }
+    }
+
+    /// It befalls the next request that holds `trigger`.
+    pub fn plan(&self, mishap: Mishap, trigger: &'static str) {
+        self.state.lock().unwrap().planned = Some((mishap, trigger));
+    }
+
+    pub fn has_struck(&self) -> bool {
+        self.state.lock().unwrap().planned.is_none()
+    }
+
+    /// While it is down, every request goes unanswered.
+    pub fn set_down(&self, is_down: bool) {
+        self.state.lock().unwrap().is_down = is_down;
+    }
+}
+
+async fn relay(
+    mut client: TcpStream,
+    server: String,
+    state: Arc<Mutex<State>>,
+) -> std::io::Result<()> {
+    let mut server = TcpStream::connect(server).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let (mut request, mut reply) = (vec![0; 1 << 16], vec![0; 1 << 16]);
+    let mut mishap = None;
+    loop {
+        tokio::select! {
+            read = client.read(&mut request) => {
+                let bytes = &request[..read?];
+                let is_down = {
+                    let mut state = state.lock().unwrap();
+                    let text = String::from_utf8_lossy(bytes);
+                    let struck = state.planned.take_if(|(_, trigger)| text.contains(*trigger));
+                    mishap = mishap.or(struck.map(|(mishap, _)| mishap));
+                    state.is_down
+                };
+                if bytes.is_empty() || mishap == Some(Mishap::CutRequest) {
+                    return Ok(());
+                }
+                if !is_down {
+                    server.write_all(bytes).await?;
+                }
+            }
+            read = server.read(&mut reply) => match (read?, mishap) {
+                (0, _) | (_, Some(Mishap::CutReply)) => return Ok(()),
+                (_, Some(Mishap::HangReply)) => {}
+                (length, _) => client.write_all(&reply[..length]).await?,
+            },
+        }
+    }
+}
