@@ -32,6 +32,13 @@ pub use crate::store::{
 };
 pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport};
 
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/configuration.md")]
+#[doc = include_str!("../docs/operations.md")]
+#[doc = include_str!("../docs/replicas.md")]
+struct Manual;
+
 /// No code that holds one of our locks can leave its data half changed, so poison is ignored.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

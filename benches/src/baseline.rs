@@ -53,6 +53,10 @@ macro_rules! baseline {
                 text.map(|text| serde_json::from_str(&text).map_err(failed)).transpose()
             }
 
+            async fn begin_cancel(&self, _: &str) -> Result<Task, A2AError> {
+                Err(failed("the benchmark cancels nothing in the baseline"))
+            }
+
             async fn list(&self, asked: &ListTasksRequest) -> Result<ListTasksResponse, A2AError> {
                 let (filter, value) = match (&asked.context_id, &asked.status) {
                     (Some(context_id), _) => ("WHERE context_id = $1", context_id.clone()),

@@ -71,8 +71,9 @@ async fn a_format_1_database_opens_whole(db: &Db) {
 }
 
 async fn a_format_1_backup_restores_whole(db: &Db) {
-    let (store, backup) = (open(db).await, fixture_text("format-1/sqlite.backup"));
+    // Without keys: a store that has them encrypts the plain config as it imports it.
+    let (store, backup) = (db.store().await, fixture_text("format-1/sqlite.backup"));
     let report = store.import(backup.as_bytes(), &ImportOptions::new(), |_| {}).await.unwrap();
     assert_eq!((report.created, report.problem_count), (4, 0));
-    assert_whole(&store, &backup).await;
+    assert_whole(&open(db).await, &backup).await;
 }

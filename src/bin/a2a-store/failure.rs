@@ -59,19 +59,20 @@ fn exit_code(error: &Error) -> u8 {
     }
 }
 
-/// clap repeats an argument that it does not expect, which may be a URL with its password.
+/// clap repeats an argument that it does not expect, which may be a URL with its password, or
+/// hold control characters.
 fn report_arguments(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() {
+        let _ = error.print();
+        return ExitCode::SUCCESS;
+    }
     let mut message = error.to_string();
-    let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    for argument in arguments.filter(|_| error.use_stderr()) {
+    for argument in std::env::args_os() {
+        let argument = argument.to_string_lossy();
         if let Some((_, rest)) = argument.split_once("://").filter(|(_, rest)| !rest.is_empty()) {
             message = message.replace(rest, "...");
         }
     }
-    if message == error.to_string() {
-        let _ = error.print();
-    } else {
-        message.lines().for_each(terminal::warn);
-    }
-    ExitCode::from(if error.use_stderr() { 2 } else { 0 })
+    message.lines().for_each(terminal::warn);
+    ExitCode::from(2)
 }
