@@ -37,12 +37,14 @@ CREATE TABLE IF NOT EXISTS a2a_tasks (
     lease_expires_ms bigint
 ) WITH (fillfactor = 80);
 
--- `shard >= 0` always holds. Only queries meant for this index say it, so no other is given it.
+-- `shard >= 0` and `context_id IS NOT NULL` always hold. Only queries meant for an index imply its
+-- predicate, so no other is given it, not even while the table is empty and all plans cost alike.
 CREATE INDEX IF NOT EXISTS a2a_tasks_by_state
     ON a2a_tasks (state, status_time, id) WHERE shard >= 0;
 CREATE INDEX IF NOT EXISTS a2a_tasks_by_owner
     ON a2a_tasks (owner, state, status_time, id) WHERE owner IS NOT NULL;
-CREATE INDEX IF NOT EXISTS a2a_tasks_by_context ON a2a_tasks (context_id, status_time, id);
+CREATE INDEX IF NOT EXISTS a2a_tasks_by_context
+    ON a2a_tasks (context_id, status_time, id) WHERE context_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_tasks_ended ON a2a_tasks (ended_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_tasks_leased ON a2a_tasks (lease_token) WHERE lease_token IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_tasks_to_trim ON a2a_tasks (trim_since) WHERE trim_since IS NOT NULL;
@@ -75,8 +77,10 @@ CREATE TABLE IF NOT EXISTS a2a_task_labels (
     value   text COLLATE "C" NOT NULL,
     PRIMARY KEY (task_id, key)
 );
-CREATE INDEX IF NOT EXISTS a2a_task_labels_by_value ON a2a_task_labels (key, value, task_id);
+CREATE INDEX IF NOT EXISTS a2a_task_labels_by_value
+    ON a2a_task_labels (key, value, task_id) WHERE value IS NOT NULL;
 
+-- A task counts once under the owner '', which stands for all tasks, and once under its own.
 CREATE TABLE IF NOT EXISTS a2a_task_counts (
     owner text COLLATE "C" NOT NULL,
     state text COLLATE "C" NOT NULL,
@@ -94,119 +98,116 @@ CREATE TABLE IF NOT EXISTS a2a_push_configs (
     PRIMARY KEY (task_id, position)
 );
 
--- Applies a batch of planned writes in one round trip, and returns the ids of those whose task
--- was no longer at the revision they were planned against. Callers sort the batch by id; counts
--- are then locked in key order, so batches cannot deadlock.
--- Plans are cached, so one made while a table was empty must not scan it.
-CREATE OR REPLACE FUNCTION a2a_apply_v1(
-    writes json, statuses text[], metadatas text[], histories text[], artifact_lists text[],
-    edit_lists text[], events text[]
-) RETURNS text[] LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET lock_timeout = '1s'
-AS $$
-DECLARE
-    w record;
-    i integer := 0;
-    now_ms bigint := extract(epoch FROM clock_timestamp()) * 1000;
-    stale text[] := '{}';
-    deleted text[] := '{}';
-    tally a2a_task_counts[] := '{}';
+-- The arguments of a2a_apply_v1. They are not the tables' row types, so that tables can grow.
+DO $$
 BEGIN
-    FOR w IN SELECT * FROM json_to_recordset(writes) AS (
+    CREATE TYPE a2a_head_v1 AS (
         id text, owner text, context_id text, state text, status_time text, version bigint,
         write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
         size bigint, status_size bigint, message_count bigint, artifact_count bigint,
         folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
         trim_version bigint, trim_since bigint, shard bigint, lease_token bigint,
-        action text, was_revision bigint, was_owner text, was_state text, lease_ms bigint,
-        body boolean, change boolean, trim_through bigint, labels json, push json)
-    LOOP
-        i := i + 1;
-        IF w.action = 'update' THEN
-            UPDATE a2a_tasks t SET
-                owner = w.owner, context_id = w.context_id, state = w.state,
-                status_time = w.status_time, version = w.version, write_id = w.write_id,
-                revision = w.revision, created_at = w.created_at, updated_at = w.updated_at,
-                ended_at = w.ended_at, size = w.size, status_size = w.status_size,
-                message_count = w.message_count, artifact_count = w.artifact_count,
-                folded_version = w.folded_version, listed_version = w.listed_version,
-                pending_size = w.pending_size, events_from = w.events_from,
-                trim_version = w.trim_version, trim_since = w.trim_since,
-                lease_token = w.lease_token,
-                lease_expires_ms = CASE WHEN w.lease_token IS NOT NULL
-                    THEN coalesce(now_ms + w.lease_ms, t.lease_expires_ms) END
-            WHERE t.id = w.id AND t.revision = w.was_revision;
-        ELSIF w.action = 'insert' THEN
-            INSERT INTO a2a_tasks VALUES (
-                w.id, w.owner, w.context_id, w.state, w.status_time, w.version, w.write_id,
-                w.revision, w.created_at, w.updated_at, w.ended_at, w.size, w.status_size,
-                w.message_count, w.artifact_count, w.folded_version, w.listed_version,
-                w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard,
-                w.lease_token, now_ms + w.lease_ms)
-            ON CONFLICT (id) DO NOTHING;
-        ELSE
-            PERFORM FROM a2a_tasks t WHERE t.id = w.id AND t.revision = w.was_revision FOR UPDATE;
-        END IF;
-        IF NOT FOUND THEN
-            stale := stale || w.id;
-            CONTINUE;
-        END IF;
+        lease_ms bigint, was_revision bigint);
+    -- Its payloads follow the position `at` in the array of texts.
+    CREATE TYPE a2a_part_v1 AS (id text, version bigint, write_id bigint, at integer);
+    CREATE TYPE a2a_move_v1 AS (id text, owner text, state text, shard bigint, tasks integer);
+    CREATE TYPE a2a_extra_v1 AS (id text, labels json, push json);
+EXCEPTION WHEN duplicate_object THEN
+END
+$$;
 
-        IF w.action = 'delete' THEN
-            -- The delete trigger does the counting; this takes its locks in their turn.
-            tally := tally || ROW(w.owner, w.state, w.shard, 0)::a2a_task_counts;
-            deleted := deleted || w.id;
-            CONTINUE;
-        ELSIF w.action = 'insert' THEN
-            tally := tally || ROW(w.owner, w.state, w.shard, 1)::a2a_task_counts;
-        ELSIF w.state <> w.was_state OR w.owner IS DISTINCT FROM w.was_owner THEN
-            tally := tally || ROW(w.was_owner, w.was_state, w.shard, -1)::a2a_task_counts
-                           || ROW(w.owner, w.state, w.shard, 1)::a2a_task_counts;
-        END IF;
+-- Applies a batch of planned writes in one round trip, with one statement for each kind of step.
+-- Returns the ids of those whose task was no longer at the revision they were planned against.
+-- Callers sort the batch by id, and counts are locked in key order, so batches do not deadlock.
+-- Plans are cached, so one made while a table was empty must not scan it: BETWEEN is an equality
+-- that can only be joined by an index lookup for each element, in the array's order.
+CREATE OR REPLACE FUNCTION a2a_apply_v1(
+    inserts a2a_head_v1[], updates a2a_head_v1[], trims a2a_part_v1[], bodies a2a_part_v1[],
+    changes a2a_part_v1[], moves a2a_move_v1[], extras a2a_extra_v1[], deletes text[], texts text[]
+) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashagg = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '1s'
+AS $$
+DECLARE
+    now_ms bigint := date_part('epoch', clock_timestamp()) * 1000;
+    inserted bigint := 0;
+    updated bigint := 0;
+    stale text[] := '{}';
+    extra a2a_extra_v1;
+BEGIN
+    IF cardinality(inserts) > 0 THEN
+        INSERT INTO a2a_tasks SELECT
+            w.id, w.owner, w.context_id, w.state, w.status_time, w.version, w.write_id,
+            w.revision, w.created_at, w.updated_at, w.ended_at, w.size, w.status_size,
+            w.message_count, w.artifact_count, w.folded_version, w.listed_version,
+            w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard,
+            w.lease_token, now_ms + w.lease_ms
+        FROM unnest(inserts) w ON CONFLICT (id) DO NOTHING;
+        GET DIAGNOSTICS inserted = ROW_COUNT;
+    END IF;
+    IF cardinality(updates) > 0 THEN
+        UPDATE a2a_tasks t SET
+            owner = w.owner, context_id = w.context_id, state = w.state,
+            status_time = w.status_time, version = w.version, write_id = w.write_id,
+            revision = w.revision, created_at = w.created_at, updated_at = w.updated_at,
+            ended_at = w.ended_at, size = w.size, status_size = w.status_size,
+            message_count = w.message_count, artifact_count = w.artifact_count,
+            folded_version = w.folded_version, listed_version = w.listed_version,
+            pending_size = w.pending_size, events_from = w.events_from,
+            trim_version = w.trim_version, trim_since = w.trim_since, lease_token = w.lease_token,
+            lease_expires_ms = CASE WHEN w.lease_token IS NOT NULL
+                THEN coalesce(now_ms + w.lease_ms, t.lease_expires_ms) END
+        FROM unnest(updates) w WHERE t.id BETWEEN w.id AND w.id AND t.revision = w.was_revision;
+        GET DIAGNOSTICS updated = ROW_COUNT;
+    END IF;
+    IF inserted + updated < cardinality(inserts) + cardinality(updates) THEN
+        stale := ARRAY(
+            SELECT w.id FROM unnest(inserts || updates) w
+            WHERE w.revision IS DISTINCT FROM (SELECT revision FROM a2a_tasks WHERE id = w.id));
+    END IF;
 
-        IF w.trim_through IS NOT NULL THEN
-            DELETE FROM a2a_task_changes c WHERE c.task_id = w.id AND c.version <= w.trim_through;
-        END IF;
-        IF w.body THEN
-            INSERT INTO a2a_task_bodies
-            VALUES (w.id, statuses[i], metadatas[i], histories[i], artifact_lists[i])
-            ON CONFLICT (task_id) DO UPDATE SET
-                status = excluded.status, metadata = excluded.metadata,
-                history = excluded.history, artifacts = excluded.artifacts;
-            IF w.change THEN
-                INSERT INTO a2a_task_changes (task_id, version, write_id, event)
-                VALUES (w.id, w.version, w.write_id, events[i]);
-            END IF;
-        ELSIF w.change THEN
-            INSERT INTO a2a_task_changes VALUES (
-                w.id, w.version, w.write_id, statuses[i], metadatas[i], histories[i],
-                artifact_lists[i], edit_lists[i], events[i]);
-        END IF;
-        IF w.labels IS NOT NULL THEN
-            DELETE FROM a2a_task_labels l
-            WHERE l.task_id = w.id AND (l.key, l.value) NOT IN (SELECT * FROM json_each_text(w.labels));
-            INSERT INTO a2a_task_labels SELECT w.id, l.key, l.value FROM json_each_text(w.labels) l
+    IF cardinality(trims) > 0 THEN
+        DELETE FROM a2a_task_changes c USING unnest(trims) w
+        WHERE c.task_id BETWEEN w.id AND w.id AND c.version <= w.version AND w.id <> ALL (stale);
+    END IF;
+    IF cardinality(bodies) > 0 THEN
+        INSERT INTO a2a_task_bodies
+        SELECT id, texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4]
+        FROM unnest(bodies) WHERE id <> ALL (stale)
+        ON CONFLICT (task_id) DO UPDATE SET
+            status = excluded.status, metadata = excluded.metadata,
+            history = excluded.history, artifacts = excluded.artifacts;
+    END IF;
+    IF cardinality(changes) > 0 THEN
+        INSERT INTO a2a_task_changes
+        SELECT id, version, write_id,
+            texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4], texts[at + 5], texts[at + 6]
+        FROM unnest(changes) WHERE id <> ALL (stale);
+    END IF;
+    FOREACH extra IN ARRAY extras LOOP
+        CONTINUE WHEN extra.id = ANY (stale);
+        IF extra.labels IS NOT NULL THEN
+            DELETE FROM a2a_task_labels l WHERE l.task_id = extra.id
+                AND (l.key, l.value) NOT IN (SELECT * FROM json_each_text(extra.labels));
+            INSERT INTO a2a_task_labels SELECT extra.id, * FROM json_each_text(extra.labels)
             ON CONFLICT DO NOTHING;
         END IF;
-        IF w.push IS NOT NULL THEN
-            DELETE FROM a2a_push_configs p WHERE p.task_id = w.id;
+        IF extra.push IS NOT NULL THEN
+            DELETE FROM a2a_push_configs WHERE task_id = extra.id;
             INSERT INTO a2a_push_configs
-            SELECT w.id, p.n - 1, p.item ->> 'config_id', p.item ->> 'key_id', p.item ->> 'config'
-            FROM json_array_elements(w.push) WITH ORDINALITY p (item, n);
+            SELECT extra.id, n - 1, item ->> 'config_id', item ->> 'key_id', item ->> 'config'
+            FROM json_array_elements(extra.push) WITH ORDINALITY p (item, n);
         END IF;
     END LOOP;
 
-    -- A task counts once under the owner '', which stands for all tasks, and once under its own.
-    IF cardinality(tally) > 0 THEN
+    IF cardinality(moves) > 0 THEN
         INSERT INTO a2a_task_counts AS c
-        SELECT o.owner, t.state, t.shard, sum(t.tasks)
-        FROM unnest(tally) t, LATERAL (VALUES (''), (t.owner)) o (owner)
-        WHERE o.owner IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+        SELECT owner, state, shard, sum(tasks) FROM unnest(moves) WHERE id <> ALL (stale)
+        GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
         ON CONFLICT (owner, state, shard) DO UPDATE SET tasks = c.tasks + excluded.tasks;
     END IF;
-    IF cardinality(deleted) > 0 THEN
-        DELETE FROM a2a_tasks t WHERE t.id = ANY (deleted);
+    IF cardinality(deletes) > 0 THEN
+        DELETE FROM a2a_tasks WHERE id = ANY (deletes) AND id <> ALL (stale);
     END IF;
     RETURN stale;
 END

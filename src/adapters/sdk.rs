@@ -9,6 +9,7 @@ use a2a_server::task_store::TaskVersion;
 use a2a_server::{PushConfigStore, TaskStore};
 use async_trait::async_trait;
 
+use crate::read;
 use crate::write::{Expect, Op};
 use crate::{Error, SqlPushConfigStore, SqlTaskStore, TaskQuery};
 
@@ -30,7 +31,7 @@ impl TaskStore for SqlTaskStore {
     }
 
     async fn get(&self, task_id: &str) -> Result<Option<Task>, A2AError> {
-        Ok(self.read(task_id).await?.map(|stored| stored.task))
+        Ok(self.traced("get", read::task(self.db(), task_id, self.owner())).await?)
     }
 
     async fn list(&self, request: &ListTasksRequest) -> Result<ListTasksResponse, A2AError> {

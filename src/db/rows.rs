@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use a2a::TaskState;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use super::Row;
 use crate::error::{Error, Result};
@@ -38,12 +38,11 @@ pub(crate) fn random_id() -> i64 {
 }
 
 /// A row of `a2a_tasks`: all that the rules need to know of a task.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Head {
     pub id: String,
     pub owner: Option<String>,
     pub context_id: String,
-    #[serde(serialize_with = "serialize_state")]
     pub state: TaskState,
     pub status_time: String,
     pub version: i64,
@@ -72,12 +71,7 @@ pub(crate) struct Head {
     pub shard: i64,
     pub lease_token: Option<i64>,
     /// By the database's clock, when the row was read.
-    #[serde(skip)]
     pub lease_expired: bool,
-}
-
-fn serialize_state<S: Serializer>(state: &TaskState, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(state_name(state))
 }
 
 impl Head {
@@ -90,38 +84,42 @@ impl Head {
         t.events_from, t.trim_version, t.trim_since, t.shard, t.lease_token";
 
     pub fn decode(row: &Row) -> Result<Self> {
-        let id = row.text(0)?;
-        Self::decode_columns(id, row).map_err(|cause| Error::corrupt(id, cause))
+        Self::decode_at(row, 0)
     }
 
-    fn decode_columns(id: &str, row: &Row) -> Result<Self> {
-        let state = row.text(3)?;
+    pub fn decode_at(row: &Row, first_column: usize) -> Result<Self> {
+        let id = row.text(first_column)?;
+        Self::decode_columns(id, row, first_column).map_err(|cause| Error::corrupt(id, cause))
+    }
+
+    fn decode_columns(id: &str, row: &Row, first: usize) -> Result<Self> {
+        let state = row.text(first + 3)?;
         Ok(Self {
             id: id.to_owned(),
-            owner: row.optional_text(1)?.map(String::from),
-            context_id: row.text(2)?.to_owned(),
+            owner: row.optional_text(first + 1)?.map(String::from),
+            context_id: row.text(first + 2)?.to_owned(),
             state: state_named(state)
                 .ok_or_else(|| Error::Invalid(format!("unknown state {state:?}")))?,
-            status_time: row.text(4)?.to_owned(),
-            version: row.int(5)?,
-            write_id: row.int(6)?,
-            revision: row.int(7)?,
-            created_at: row.int(8)?,
-            updated_at: row.int(9)?,
-            ended_at: row.optional_int(10)?,
-            size: row.int(11)?,
-            status_size: row.int(12)?,
-            message_count: row.optional_int(13)?,
-            artifact_count: row.optional_int(14)?,
-            folded_version: row.int(15)?,
-            listed_version: row.int(16)?,
-            pending_size: row.int(17)?,
-            events_from: row.optional_int(18)?,
-            trim_version: row.optional_int(19)?,
-            trim_since: row.optional_int(20)?,
-            shard: row.int(21)?,
-            lease_token: row.optional_int(22)?,
-            lease_expired: row.optional_int(23)?.is_some_and(|ms_left| ms_left < 0),
+            status_time: row.text(first + 4)?.to_owned(),
+            version: row.int(first + 5)?,
+            write_id: row.int(first + 6)?,
+            revision: row.int(first + 7)?,
+            created_at: row.int(first + 8)?,
+            updated_at: row.int(first + 9)?,
+            ended_at: row.optional_int(first + 10)?,
+            size: row.int(first + 11)?,
+            status_size: row.int(first + 12)?,
+            message_count: row.optional_int(first + 13)?,
+            artifact_count: row.optional_int(first + 14)?,
+            folded_version: row.int(first + 15)?,
+            listed_version: row.int(first + 16)?,
+            pending_size: row.int(first + 17)?,
+            events_from: row.optional_int(first + 18)?,
+            trim_version: row.optional_int(first + 19)?,
+            trim_since: row.optional_int(first + 20)?,
+            shard: row.int(first + 21)?,
+            lease_token: row.optional_int(first + 22)?,
+            lease_expired: row.optional_int(first + 23)?.is_some_and(|ms_left| ms_left < 0),
         })
     }
 

@@ -22,19 +22,21 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    /// From a row that starts with a head and its content.
-    pub fn decode(row: &Row, with_artifacts: bool) -> Result<Self> {
-        let head = Head::decode(row)?;
-        let task = assemble(&head, row, with_artifacts);
-        let task = task.map_err(|reason| Error::corrupt(&head.id, reason))?;
-        Ok(Self { head, task })
+    /// From a row that starts with a task's content.
+    pub fn decode(row: &Row, head_column: usize) -> Result<Self> {
+        Ok(Self { head: Head::decode_at(row, head_column)?, task: decode_task(row)? })
     }
 }
 
-fn assemble(head: &Head, row: &Row, with_artifacts: bool) -> Result<Task, String> {
+pub(crate) fn decode_task(row: &Row) -> Result<Task> {
+    let id = row.text(column::ID)?;
+    assemble(id, row).map_err(|reason| Error::corrupt(id, reason))
+}
+
+fn assemble(id: &str, row: &Row) -> Result<Task, String> {
     let mut task = Task {
-        id: head.id.clone(),
-        context_id: head.context_id.clone(),
+        id: id.to_owned(),
+        context_id: row.text(column::CONTEXT_ID).map_err(|cause| cause.to_string())?.to_owned(),
         status: parse(row, column::STATUS, "status")?.ok_or("it has no body")?,
         metadata: parse(row, column::METADATA, "metadata")?,
         history: parse(row, column::HISTORY, "history")?,
@@ -46,8 +48,7 @@ fn assemble(head: &Head, row: &Row, with_artifacts: bool) -> Result<Task, String
             .map_err(|cause| format!("its changes do not decode: {cause}"))?,
         Err(cause) => return Err(cause.to_string()),
     };
-    let through = if with_artifacts { head.version } else { head.listed_version };
-    let expected = through.saturating_sub(head.folded_version).max(0);
+    let expected = row.int(column::CHANGE_COUNT).map_err(|cause| cause.to_string())?.max(0);
     if changes.len() as i64 != expected {
         return Err(format!("it has {} of its {expected} pending changes", changes.len()));
     }
@@ -66,20 +67,35 @@ fn parse<T: DeserializeOwned>(row: &Row, column: usize, name: &str) -> Result<Op
     parsed.map_err(|cause| format!("its {name} column does not decode: {cause}"))
 }
 
-/// A task of another owner is as absent as one that was never stored.
 pub(crate) async fn task(
-    mut source: impl Fetch,
+    source: impl Fetch,
+    id: &str,
+    owner: Option<&str>,
+) -> Result<Option<Task>> {
+    visible_row(source, Statement::Task, id, owner).await?.as_ref().map(decode_task).transpose()
+}
+
+pub(crate) async fn stored(
+    source: impl Fetch,
     id: &str,
     owner: Option<&str>,
 ) -> Result<Option<Stored>> {
+    let row = visible_row(source, Statement::TaskAndHead, id, owner).await?;
+    row.map(|row| Stored::decode(&row, column::HEAD)).transpose()
+}
+
+/// A task of another owner is as absent as one that was never stored.
+async fn visible_row(
+    mut source: impl Fetch,
+    statement: Statement,
+    id: &str,
+    owner: Option<&str>,
+) -> Result<Option<Row>> {
     if !is_key(id) {
         return Ok(None);
     }
-    let rows = source.fetch(Statement::Task.into(), &[Arg::Text(id)]).await?;
-    match rows.first() {
-        Some(row) if owner.is_none() || row.optional_text(column::OWNER)? == owner => {
-            Stored::decode(row, true).map(Some)
-        }
+    match source.fetch(statement.into(), &[Arg::Text(id)]).await?.pop() {
+        Some(row) if owner.is_none() || row.optional_text(column::OWNER)? == owner => Ok(Some(row)),
         _ => Ok(None),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::Stored;
+use crate::db::sql::column;
 use crate::db::sql::listing::{Filter, Listing, Order};
 use crate::db::{Dialect, Fetch};
 use crate::error::Result;
@@ -68,7 +69,7 @@ impl Walk {
         let by_id =
             rows.iter().map(|row| Ok((row.text(0)?, row))).collect::<Result<HashMap<_, _>>>()?;
         let in_order = ids.iter().filter_map(|id| by_id.get(id.as_str()));
-        Ok(Some(in_order.map(|row| Stored::decode(row, self.with_artifacts)).collect()))
+        Ok(Some(in_order.map(|row| Stored::decode(row, column::HEAD)).collect()))
     }
 }
 

@@ -14,10 +14,10 @@ use super::{SqlTaskStore, TaskQuery, TaskRecord, cursor};
 use crate::content::clock;
 use crate::db::rows::STATES;
 use crate::db::sql::column;
-use crate::db::sql::listing::{Listing, Order, Position};
+use crate::db::sql::listing::{Detail, Listing, Order, Position};
 use crate::db::{Fetch, Row};
 use crate::error::{Error, Result};
-use crate::read::{Stored, Walk};
+use crate::read::{Stored, Walk, decode_task};
 
 const MAX_PAGE_SIZE: usize = 1000;
 
@@ -91,8 +91,8 @@ impl SqlTaskStore {
     /// [`Error::Invalid`] for a malformed token, a page size out of range, or metadata that is
     /// not indexed.
     pub async fn page(&self, query: &TaskQuery) -> Result<Page<Task>> {
-        let page =
-            self.read_page(query, !query.without_artifacts, |stored| query.trim(stored.task));
+        let detail = if query.without_artifacts { Detail::Nothing } else { Detail::Artifacts };
+        let page = self.read_page(query, detail, |row| Ok(query.trim(decode_task(row)?)));
         self.traced("list", page).await
     }
 
@@ -102,7 +102,8 @@ impl SqlTaskStore {
     ///
     /// As [`Self::page`].
     pub async fn summaries(&self, query: &TaskQuery) -> Result<Page<TaskSummary>> {
-        self.traced("summaries", self.read_page(query, false, TaskSummary::new)).await
+        let summary = |row: &Row| Stored::decode(row, column::HEAD_IN_PAGE).map(TaskSummary::new);
+        self.traced("summaries", self.read_page(query, Detail::Head, summary)).await
     }
 
     /// How many tasks match.
@@ -178,8 +179,8 @@ impl SqlTaskStore {
     async fn read_page<T>(
         &self,
         query: &TaskQuery,
-        with_artifacts: bool,
-        item: impl Fn(Stored) -> T,
+        detail: Detail,
+        item: impl Fn(&Row) -> Result<T>,
     ) -> Result<Page<T>> {
         let size = query.page_size.unwrap_or(DEFAULT_PAGE_SIZE);
         if !(1..=MAX_PAGE_SIZE).contains(&size) {
@@ -190,8 +191,7 @@ impl SqlTaskStore {
             return Ok(Page { items: Vec::new(), total: 0, next_page_token: None });
         };
         // One row more than the page shows whether there is another.
-        let page =
-            Listing::page(self.db().dialect(), &filter, after.as_ref(), size + 1, with_artifacts);
+        let page = Listing::page(self.db().dialect(), &filter, after.as_ref(), size + 1, detail);
         let rows = self.db().fetch(page.sql(), &page.args).await?;
         let total = match rows.first() {
             Some(row) => row.optional_int(column::TOTAL)?.unwrap_or(0).max(0) as u64,
@@ -207,8 +207,7 @@ impl SqlTaskStore {
             let ((status_time, id), _) = placed[size - 1];
             cursor::encode(&Position { status_time: status_time.to_owned(), id: id.to_owned() })
         });
-        let items =
-            placed.iter().take(size).map(|(_, row)| Stored::decode(row, with_artifacts).map(&item));
+        let items = placed.iter().take(size).map(|(_, row)| item(row));
         Ok(Page { items: items.collect::<Result<_>>()?, total, next_page_token })
     }
 }

@@ -183,7 +183,7 @@ impl SqlTaskStore {
     }
 
     pub(crate) async fn read(&self, id: &str) -> Result<Option<Stored>> {
-        self.traced("get", read::task(self.db(), id, self.owner())).await
+        self.traced("get", read::stored(self.db(), id, self.owner())).await
     }
 
     /// Runs `work` in a span that follows OpenTelemetry's database conventions. It holds no ids

@@ -120,7 +120,7 @@ async fn decide(
             Ok(plan) => return Ok(plan),
             Err(Halt::Refused(refusal)) => return Err(refusal),
             Err(Halt::NeedsTask) => {
-                let stored = read::task(&mut *session, id, None).await?;
+                let stored = read::stored(&mut *session, id, None).await?;
                 let stored =
                     stored.ok_or_else(|| Error::corrupt(id, "it vanished while locked"))?;
                 known =

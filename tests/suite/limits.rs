@@ -13,6 +13,7 @@ use crate::support::*;
 
 on_both!(
     keys_fit_up_to_their_limit,
+    keys_may_hold_any_punctuation,
     an_id_that_cannot_exist_is_not_found,
     a_task_fits_up_to_its_size_and_can_then_still_end,
     a_task_of_the_default_limit_reads_back,
@@ -45,6 +46,21 @@ async fn keys_fit_up_to_their_limit(db: &Db) {
         assert!(matches!(store.for_owner(&bad), Err(Error::Invalid(_))));
     }
     assert_eq!(db.rows_in("a2a_tasks").await, 2);
+}
+
+async fn keys_may_hold_any_punctuation(db: &Db) {
+    let store = db.store().await;
+    for key in ["\"", "\\", "\\\"\",", "(a,b)", "{}", "NULL", " ", "'; --", "$1 ?", "é\n😀"] {
+        let owner = store.for_owner(key).unwrap();
+        let task = working(key).in_context(key).with_metadata(json!({key: key}));
+        owner.create(task.clone()).await.unwrap();
+        owner.update(task.clone().with_chunk(key)).await.unwrap();
+        let query = TaskQuery::new().context(key).metadata(key, key);
+        assert_eq!(matching(&owner, query).await, [task.with_chunk(key)]);
+        owner.cancel(key).await.unwrap();
+        assert_verifies(&store).await;
+        assert!(owner.delete(key).await.unwrap());
+    }
 }
 
 async fn an_id_that_cannot_exist_is_not_found(db: &Db) {

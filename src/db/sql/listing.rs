@@ -38,6 +38,14 @@ pub(crate) enum Order<'a> {
     LatestUpdated,
 }
 
+/// What a page reads of each task, besides its status, metadata and history.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Detail {
+    Nothing,
+    Artifacts,
+    Head,
+}
+
 /// A statement and its arguments.
 pub(crate) struct Listing<'a> {
     text: String,
@@ -51,18 +59,18 @@ impl<'a> Listing<'a> {
         Sql::Built(&self.text)
     }
 
-    /// A head, its content and the total, for up to `limit` tasks past `after`, in any order.
+    /// The content, the total and perhaps the head of up to `limit` tasks past `after`, in any order.
     pub fn page(
         dialect: Dialect,
         filter: &'a Filter,
         after: Option<&'a Position>,
         limit: usize,
-        artifacts: bool,
+        detail: Detail,
     ) -> Self {
         Self::build(dialect, filter, |this| {
             let (time, id) = after.map_or((END_OF_TIME, ""), |at| (&at.status_time, &at.id));
             let (time, id) = (this.text(time), this.text(id));
-            let limit = this.bind(Arg::Int(limit as i64));
+            let limit = this.limit(limit as i64);
             let newest = format!("ORDER BY status_time DESC, id DESC LIMIT {limit}");
             let scans = this.scans().into_iter().map(|scan| {
                 let keys = format!(
@@ -74,10 +82,13 @@ impl<'a> Listing<'a> {
             let keys = scans.collect::<Vec<_>>().join(" UNION ALL ");
             let keys = dialect.pick(keys.clone(), format!("SELECT * FROM ({keys}) scans"));
             format!(
-                "SELECT {}, {}, ({}) FROM ({keys} {newest}) page {} {}",
-                dialect.head_columns(),
-                content_columns(artifacts),
+                "SELECT {}, ({}){} FROM ({keys} {newest}) page {} {}",
+                content_columns(detail == Detail::Artifacts),
                 this.total(),
+                match detail {
+                    Detail::Head => format!(", {}", dialect.head_columns()),
+                    _ => String::new(),
+                },
                 dialect.join("a2a_tasks", "t", "id = page.id"),
                 dialect.join_body(),
             )
@@ -101,18 +112,18 @@ impl<'a> Listing<'a> {
                 Order::OldestCreated => (this.single_scan(), "t.created_at, t.id"),
                 Order::LatestUpdated => (this.single_scan(), "t.updated_at DESC, t.id DESC"),
             };
-            let limit = this.bind(Arg::Int(limit));
+            let limit = this.limit(limit);
             format!("SELECT t.id, t.size {matches} ORDER BY {order} LIMIT {limit}")
         })
     }
 
-    /// A head and its content for each of `ids` that still matches, in any order.
+    /// The content and the head of each of `ids` that still matches, in any order.
     pub fn tasks(dialect: Dialect, filter: &'a Filter, ids: &'a [String], artifacts: bool) -> Self {
         Self::build(dialect, filter, |this| {
             format!(
                 "SELECT {}, {} FROM {} {} {} WHERE {}",
-                dialect.head_columns(),
                 content_columns(artifacts),
+                dialect.head_columns(),
                 dialect.list(&this.bind(Arg::Texts(ids))),
                 dialect.join("a2a_tasks", "t", "id = w.value"),
                 dialect.join_body(),
@@ -134,6 +145,11 @@ impl<'a> Listing<'a> {
 
     fn text(&mut self, text: &'a str) -> String {
         self.bind(Arg::Text(text))
+    }
+
+    /// SQLite prepares a statement again for each value of a bare `LIMIT` parameter.
+    fn limit(&mut self, limit: i64) -> String {
+        format!("CAST({} AS BIGINT)", self.bind(Arg::Int(limit)))
     }
 
     fn total(&mut self) -> String {

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::Dialect;
-use super::rows::Head;
 
 /// The channel on which replicas tell each other that tasks have changed.
 pub(super) const CHANNEL: &str = "a2a_tasks";
@@ -46,8 +45,10 @@ macro_rules! statements {
 statements! {
     HasFormat,
     Format,
-    /// (id): a head, then its content.
+    /// (id): its content.
     Task,
+    /// (id): its content, then its head.
+    TaskAndHead,
     /// (ids)
     Heads,
     /// (ids), locked in id order.
@@ -106,6 +107,8 @@ impl Statement {
              AND updated_at < $1 AND (lease_token IS NULL OR lease_expires_ms < {now})"
         );
         let wanted_tasks = format!("{wanted} {}", dialect.join("a2a_tasks", "t", "id = w.value"));
+        let content = content_columns(true);
+        let one_task = format!("FROM a2a_tasks t {} WHERE t.id = $1", dialect.join_body());
         match self {
             Self::HasFormat => dialect
                 .pick(
@@ -117,11 +120,8 @@ impl Statement {
                 "SELECT format, oldest_compatible FROM a2a_format ORDER BY format DESC LIMIT 1"
                     .into()
             }
-            Self::Task => format!(
-                "SELECT {head}, {} FROM a2a_tasks t {} WHERE t.id = $1",
-                content_columns(true),
-                dialect.join_body(),
-            ),
+            Self::Task => format!("SELECT {content} {one_task}"),
+            Self::TaskAndHead => format!("SELECT {content}, {head} {one_task}"),
             Self::Heads => format!("SELECT {head} FROM {wanted_tasks}"),
             Self::LockHeads => format!(
                 "SELECT {head} FROM a2a_tasks t WHERE t.id {}",
@@ -233,23 +233,27 @@ impl Statement {
 const CHILD_TABLES: [&str; 4] =
     ["a2a_task_bodies", "a2a_task_changes", "a2a_task_labels", "a2a_push_configs"];
 
-/// Where columns sit in a row of a head, then [`content_columns`], then a total.
+/// Where the [`content_columns`] sit in a row, and what may follow them.
 pub(crate) mod column {
-    use super::Head;
-
     pub const ID: usize = 0;
     pub const OWNER: usize = 1;
-    pub const STATUS_TIME: usize = 4;
-    pub const STATUS: usize = Head::WIDTH;
-    pub const METADATA: usize = Head::WIDTH + 1;
-    pub const HISTORY: usize = Head::WIDTH + 2;
-    pub const ARTIFACTS: usize = Head::WIDTH + 3;
-    pub const CHANGES: usize = Head::WIDTH + 4;
-    pub const TOTAL: usize = Head::WIDTH + 5;
+    pub const CONTEXT_ID: usize = 2;
+    pub const STATUS_TIME: usize = 3;
+    pub const STATUS: usize = 4;
+    pub const METADATA: usize = 5;
+    pub const HISTORY: usize = 6;
+    pub const ARTIFACTS: usize = 7;
+    pub const CHANGE_COUNT: usize = 8;
+    pub const CHANGES: usize = 9;
+    pub const HEAD: usize = 10;
+    /// A page has its total before its head.
+    pub const TOTAL: usize = 10;
+    pub const HEAD_IN_PAGE: usize = 11;
 }
 
 /// The body `b` of task `t`, and its pending changes joined into one column, so that one row is
 /// one whole task. The payloads are only joined as text: no JSON operator sees them.
+/// Most of a read's cost is per column, so the rest of the head is read only where it is used.
 fn content_columns(artifacts: bool) -> String {
     let (body, changes, through) = match artifacts {
         true => (
@@ -260,7 +264,8 @@ fn content_columns(artifacts: bool) -> String {
         false => ("CAST(NULL AS TEXT)", "'null,null'", "t.listed_version"),
     };
     format!(
-        "b.status, b.metadata, b.history, {body}, CASE WHEN {through} > t.folded_version THEN (\
+        "t.id, t.owner, t.context_id, t.status_time, b.status, b.metadata, b.history, {body}, \
+         {through} - t.folded_version, CASE WHEN {through} > t.folded_version THEN (\
          SELECT string_agg('[' || c.version || ',' || coalesce(c.status, 'null') || ',' \
          || coalesce(c.metadata, 'null') || ',' || coalesce(c.history, 'null') || ',' \
          || {changes} || ']', ',') FROM a2a_task_changes c \

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sqlx::{Column, Connection, Either, Executor, Statement as _, TypeInfo};
 
-use super::listing::{Filter, Listing, Position};
+use super::listing::{Detail, Filter, Listing, Position};
 use super::*;
 use crate::db::{Arg, Fetch, postgres, sqlite};
 use crate::{SqlTaskStore, StoreOptions};
@@ -156,7 +156,8 @@ fn list_shapes() -> Vec<(Filter, &'static str)> {
 /// The statement of a first or a later page, and its arguments as literals.
 fn page(dialect: Dialect, filter: &Filter, is_first: bool) -> (String, Vec<String>) {
     let position = Position { status_time: "3".to_owned(), id: "x".to_owned() };
-    let page = Listing::page(dialect, filter, (!is_first).then_some(&position), 51, true);
+    let page =
+        Listing::page(dialect, filter, (!is_first).then_some(&position), 51, Detail::Artifacts);
     let literals = page.args.iter().map(|arg| match arg {
         Arg::Text(text) => format!("'{text}'"),
         Arg::Int(number) => number.to_string(),
@@ -227,4 +228,19 @@ async fn every_list_uses_its_index_on_postgres_in_custom_and_generic_plans() {
             assert!(page.contains(&format!("Scan Backward using {index}")), "{filter:?}: {plan}");
         }
     }
+}
+
+/// On an empty table all plans cost alike, and the one that is cached outlives the emptiness.
+#[tokio::test]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn a_task_is_found_by_its_key_even_in_an_empty_table_on_postgres() {
+    let mut schema = Schema::new().await;
+    let mut plans = Vec::new();
+    for (table, key) in [("a2a_tasks", "id"), ("a2a_task_labels", "task_id")] {
+        schema.run(format!("VACUUM ANALYZE {table}")).await;
+        let lookup = format!("SELECT * FROM {table} WHERE {key} = 'x'");
+        plans.extend(schema.run(format!("SET enable_seqscan = off; EXPLAIN {lookup}")).await);
+    }
+    schema.remove().await;
+    assert_eq!(plans.iter().filter(|step| step.contains("_pkey")).count(), 2, "{plans:#?}");
 }

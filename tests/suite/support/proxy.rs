@@ -6,8 +6,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use url::Url;
 
-/// Is in every batch of writes.
-pub const WRITE: &str = "was_revision";
+/// Starts each record in a batch of writes.
+pub const WRITE: &str = "(\"";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mishap {
