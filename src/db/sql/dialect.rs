@@ -19,6 +19,15 @@ impl Dialect {
         )
     }
 
+    /// SQLite's planner looks at the value of a bare parameter, and must then prepare the statement
+    /// again for every call. A unary plus hides the value, and changes nothing else.
+    pub(in crate::db) fn hide_parameters(self, sql: String, sign: char) -> String {
+        match self {
+            Self::Sqlite => sql.replace(sign, &format!("+{sign}")),
+            Self::Postgres => sql,
+        }
+    }
+
     /// What `Head::decode` reads, of the task `t`.
     pub(super) fn head_columns(self) -> String {
         let (columns, now) = (Head::COLUMNS, self.now_ms());

@@ -70,7 +70,7 @@ impl<'a> Listing<'a> {
         Self::build(dialect, filter, |this| {
             let (time, id) = after.map_or((END_OF_TIME, ""), |at| (&at.status_time, &at.id));
             let (time, id) = (this.text(time), this.text(id));
-            let limit = this.limit(limit as i64);
+            let limit = this.bind(Arg::Int(limit as i64));
             let newest = format!("ORDER BY status_time DESC, id DESC LIMIT {limit}");
             let scans = this.scans().into_iter().map(|scan| {
                 let keys = format!(
@@ -112,7 +112,7 @@ impl<'a> Listing<'a> {
                 Order::OldestCreated => (this.single_scan(), "t.created_at, t.id"),
                 Order::LatestUpdated => (this.single_scan(), "t.updated_at DESC, t.id DESC"),
             };
-            let limit = this.limit(limit);
+            let limit = this.bind(Arg::Int(limit));
             format!("SELECT t.id, t.size {matches} ORDER BY {order} LIMIT {limit}")
         })
     }
@@ -134,7 +134,7 @@ impl<'a> Listing<'a> {
 
     fn build(dialect: Dialect, filter: &'a Filter, text: impl FnOnce(&mut Self) -> String) -> Self {
         let mut this = Self { text: String::new(), args: Vec::new(), dialect, filter };
-        this.text = text(&mut this);
+        this.text = dialect.hide_parameters(text(&mut this), '$');
         this
     }
 
@@ -145,11 +145,6 @@ impl<'a> Listing<'a> {
 
     fn text(&mut self, text: &'a str) -> String {
         self.bind(Arg::Text(text))
-    }
-
-    /// SQLite prepares a statement again for each value of a bare `LIMIT` parameter.
-    fn limit(&mut self, limit: i64) -> String {
-        format!("CAST({} AS BIGINT)", self.bind(Arg::Int(limit)))
     }
 
     fn total(&mut self) -> String {

@@ -109,7 +109,7 @@ impl Statement {
         let wanted_tasks = format!("{wanted} {}", dialect.join("a2a_tasks", "t", "id = w.value"));
         let content = content_columns(true);
         let one_task = format!("FROM a2a_tasks t {} WHERE t.id = $1", dialect.join_body());
-        match self {
+        let text = match self {
             Self::HasFormat => dialect
                 .pick(
                     "SELECT count(*) FROM sqlite_schema WHERE name = 'a2a_format'",
@@ -226,7 +226,8 @@ impl Statement {
                     )
                 })
                 .join(" UNION ALL "),
-        }
+        };
+        dialect.hide_parameters(text, '$')
     }
 }
 

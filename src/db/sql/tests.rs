@@ -166,6 +166,16 @@ fn page(dialect: Dialect, filter: &Filter, is_first: bool) -> (String, Vec<Strin
     (Statements::new(dialect).text(page.sql()).as_str().to_owned(), literals.collect())
 }
 
+#[test]
+fn no_sqlite_statement_shows_a_parameter_to_the_planner() {
+    let reads = Statement::ALL.iter().map(|it| it.text(Dialect::Sqlite));
+    let writes = sqlite::apply::Step::ALL.map(|step| step.compiled().sql.clone());
+    let pages = list_shapes().into_iter().map(|(filter, _)| page(Dialect::Sqlite, &filter, true).0);
+    for sql in reads.chain(writes).chain(pages) {
+        assert!(sql.match_indices(['$', '?']).all(|(at, _)| sql[..at].ends_with('+')), "{sql}");
+    }
+}
+
 /// 20,000 tasks, nine in ten of them completed, and statistics that say so.
 const POPULATE: &str = "
     WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 20000)

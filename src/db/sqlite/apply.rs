@@ -67,7 +67,7 @@ impl Step {
             names.push(piece[..piece.len() - rest.len()].to_owned());
             sql.extend(["?", rest]);
         }
-        Compiled { sql, names }
+        Compiled { sql: Dialect::Sqlite.hide_parameters(sql, '?'), names }
     }
 
     fn text(self) -> String {
