@@ -23,7 +23,7 @@ struct Args {
     #[arg(long)]
     database: Option<Kind>,
     /// How often each contender takes its turn. The median is reported
-    #[arg(long, default_value_t = 5)]
+    #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Runs one bulk job, so that its memory can be measured alone
     #[arg(long, hide = true, num_args = 1..)]

@@ -1,4 +1,4 @@
-//! The statements behind a query. Their shape follows which filters are set, never the values.
+//! The statements behind a query. Their shape follows the page size and which filters are set.
 //!
 //! One filter drives each statement through its own index. The others are written as
 //! `column || ''`, which no index matches, so skewed statistics cannot pick a worse plan.
@@ -70,7 +70,7 @@ impl<'a> Listing<'a> {
         Self::build(dialect, filter, |this| {
             let (time, id) = after.map_or((END_OF_TIME, ""), |at| (&at.status_time, &at.id));
             let (time, id) = (this.text(time), this.text(id));
-            let limit = this.bind(Arg::Int(limit as i64));
+            // A bound limit looks so costly to Postgres that it would plan a large table's every page.
             let newest = format!("ORDER BY status_time DESC, id DESC LIMIT {limit}");
             let scans = this.scans().into_iter().map(|scan| {
                 let keys = format!(

@@ -240,6 +240,20 @@ async fn every_list_uses_its_index_on_postgres_in_custom_and_generic_plans() {
     }
 }
 
+#[tokio::test]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn postgres_stops_planning_a_page_that_it_has_seen_often() {
+    let mut schema = Schema::new().await;
+    schema.run(POPULATE.to_owned()).await;
+    let (sql, literals) = page(Dialect::Postgres, &Filter::default(), true);
+    schema.run(format!("PREPARE page AS {sql}")).await;
+    schema.run(format!("EXECUTE page ({});", literals.join(", ")).repeat(10)).await;
+    let reuses = "SELECT generic_plans::text FROM pg_prepared_statements WHERE name = 'page'";
+    let reuses = schema.run(reuses.to_owned()).await;
+    schema.remove().await;
+    assert_eq!(reuses, ["5"]);
+}
+
 /// On an empty table all plans cost alike, and the one that is cached outlives the emptiness.
 #[tokio::test]
 #[ignore = "needs Postgres: run scripts/test"]
