@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use a2a::{A2AError, Task};
+use a2a::{A2AError, Task, error_code};
 use futures::{StreamExt, stream};
 
 use super::executor::Events;
@@ -59,6 +59,8 @@ pub(super) fn with_true_ending(events: Events, exchange: Exchange, turn: Arc<Tur
             Some(Ok(event)) if !is_last_event(&event) => {
                 return Some((Ok(event), Some((events, exchange, turn))));
             }
+            // This may say that the client fell behind, and a true ending would hide the gap.
+            Some(Err(error)) if error.code == error_code::INTERNAL_ERROR => Some(Err(error)),
             Some(Err(_)) | None if turn.is_lost() => {
                 let task = exchange.stored_ending(&turn).await;
                 Some(task.map(|task| status_update(&task.id, &task.context_id, &task.status)))

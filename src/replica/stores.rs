@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use a2a::{A2AError, ListTasksRequest, ListTasksResponse, Task, TaskPushNotificationConfig};
+use a2a::{
+    A2AError, ListTasksRequest, ListTasksResponse, StreamResponse, Task, TaskPushNotificationConfig,
+};
 use a2a_server::task_store::TaskVersion;
 use a2a_server::{PushConfigStore, TaskStore};
 use async_trait::async_trait;
@@ -74,13 +76,23 @@ impl Stores {
             true => Some(turn.settled.lock().await),
             false => None,
         };
+        // The SDK fails the task when it refuses an event, and subscribers must not get that event.
+        let event =
+            turn.take_event().filter(|event| settled.is_none() || sets_status_of(event, &task));
         let write = self.0.store.write_task(task, |task| Op::Update(task, Expect::Any));
-        let outcome =
-            self.0.write_as(&turn, "update", Write { event: turn.take_event(), ..write }).await?;
+        let outcome = self.0.write_as(&turn, "update", Write { event, ..write }).await?;
         if let Some(mut settled) = settled {
             *settled = true;
         }
         Ok(outcome.version())
+    }
+}
+
+fn sets_status_of(event: &StreamResponse, task: &Task) -> bool {
+    match event {
+        StreamResponse::Task(snapshot) => snapshot.status == task.status,
+        StreamResponse::StatusUpdate(update) => update.status == task.status,
+        StreamResponse::ArtifactUpdate(_) | StreamResponse::Message(_) => false,
     }
 }
 

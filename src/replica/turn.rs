@@ -30,7 +30,7 @@ pub(super) struct Turn {
     lost: watch::Sender<bool>,
     /// Set once it is known to hold the lease.
     admitted: AtomicBool,
-    /// Set when one of its writes has failed, so that the task may be left in mid-run.
+    /// Set when the store has failed it, so that the task may be left in mid-run.
     broken: AtomicBool,
     /// The agent's last event, on its way to the write that it causes.
     pub event: Mutex<Option<StreamResponse>>,
@@ -114,21 +114,24 @@ impl Replica {
                 () = turn.reaches(Phase::Finishing) => {}
                 () = self.notice_loss(&turn) => turn.lose(),
             }
-            turn.reaches(Phase::Finishing).await;
         }
         let canceled = self.release(&turn).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "a lease could not be released; it will expire");
             None
         });
+        // Not after the run, which may be waiting on a slow webhook. In a task of its own, so that a
+        // panic in the user's code leaves the count right.
+        let canceling =
+            canceled.map(|task| tokio::spawn(self.clone().cancel_agent(turn.clone(), task)));
+        turn.reaches(Phase::Finishing).await;
         self.turns.send_modify(|turns| {
             if turns.get(&turn.task_id).is_some_and(|held| Arc::ptr_eq(held, &turn)) {
                 turns.remove(&turn.task_id);
             }
         });
         turn.phase.send_replace(Phase::Finished);
-        // In a task of its own, so that a panic in the user's code leaves the count right.
-        if let Some(task) = canceled {
-            let _ = tokio::spawn(self.clone().cancel_agent(turn, task)).await;
+        if let Some(canceling) = canceling {
+            let _ = canceling.await;
         }
         self.unfinished.send_modify(|turns| *turns -= 1);
     }
@@ -145,13 +148,16 @@ impl Replica {
         while watcher.until(is_suspect).await.is_ok() {
             // A hint may be older than the lease, so only the row itself is believed.
             loop {
-                if *turn.settled.lock().await {
-                    return;
+                // This replica ended the task itself, so nothing is lost.
+                let is_settled = *turn.settled.lock().await;
+                if is_settled {
+                    return std::future::pending().await;
                 }
                 match read::head(self.store.db(), &turn.task_id).await {
                     Ok(Some(head)) if head.lease_token == token => break,
+                    Ok(_) => return,
                     Err(error) if error.is_transient() => {}
-                    _ => return,
+                    Err(_) => return turn.broken.store(true, SeqCst),
                 }
             }
         }

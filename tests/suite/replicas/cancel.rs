@@ -9,6 +9,7 @@ use crate::support::*;
 on_both!(
     a_cancel_anywhere_stops_the_agent_where_it_runs,
     a_blocking_send_returns_the_canceled_task,
+    a_silent_webhook_does_not_hold_up_a_cancel,
     a_waiting_task_is_canceled_where_the_request_arrives,
     a_task_deleted_under_its_agent_stays_deleted,
 );
@@ -54,6 +55,23 @@ async fn a_blocking_send_returns_the_canceled_task(db: &Db) {
     let (sent, canceled) = tokio::join!(runner.client.send(say("chunks=1 hang")), cancel);
     assert_eq!(sent.unwrap(), canceled);
     runner.process.wait_for("canceled").await;
+}
+
+async fn a_silent_webhook_does_not_hold_up_a_cancel(db: &Db) {
+    let (runner, store) = (Replica::start(&Settings::on(db)).await, db.store().await);
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let id = runner.client.send(say("ask")).await.unwrap().id;
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let config = a2a::TaskPushNotificationConfig { url, ..push_config(&id, "hook") };
+    runner.client.sdk.create_push_config(&config).await.unwrap();
+    let cancel = async {
+        let _call = silent.accept().await.unwrap();
+        store.cancel(&id).await.unwrap();
+        runner.process.wait_for("canceled").await;
+        assert_eq!(runner.process.reports("stopped").len(), 1, "only the first turn has stopped");
+    };
+    let (sent, ()) = tokio::join!(runner.client.send(answer(&id, "hang")), cancel);
+    assert_eq!(sent.unwrap().status.state, TaskState::Canceled);
 }
 
 async fn a_waiting_task_is_canceled_where_the_request_arrives(db: &Db) {

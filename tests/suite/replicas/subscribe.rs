@@ -1,10 +1,12 @@
 //! Subscribing on any replica.
 
+use a2a::error_code::{INTERNAL_ERROR, INVALID_AGENT_RESPONSE};
 use a2a::{StreamResponse, Task, TaskState};
-use a2a_sql_store::{Error, Retention, StoreOptions};
+use a2a_server::RequestHandler;
+use a2a_sql_store::{Error, ReplicaHandler, Retention, StoreOptions};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::support::agent::{Replica, Settings, chunk_event};
+use crate::support::agent::{Replica, Scripted, Settings, chunk_event};
 use crate::support::wire::*;
 use crate::support::*;
 
@@ -12,6 +14,8 @@ on_both!(
     a_subscriber_gets_each_later_event_once_as_it_was_emitted,
     a_subscriber_can_wait_between_turns,
     a_slow_subscriber_catches_up_or_is_told_that_it_cannot,
+    an_event_that_the_sdk_refuses_reaches_no_subscriber,
+    a_sender_that_falls_behind_is_told_so_however_the_task_ends,
     idle_subscribers_share_their_connections_and_queries,
     a_task_of_the_plain_store_is_followed_by_snapshots,
 );
@@ -75,6 +79,33 @@ async fn a_slow_subscriber_catches_up_or_is_told_that_it_cannot(db: &Db) {
     let items: Vec<_> = soon(too_slow.unwrap().collect()).await;
     assert!(matches!(items[..], [Ok(_), Err(Error::Lagged { .. })]), "{items:?}");
     assert_eq!(stored(&store, &asking.id).await.chunks().len(), 100);
+}
+
+async fn an_event_that_the_sdk_refuses_reaches_no_subscriber(db: &Db) {
+    let replica = Replica::start(&Settings::on(db)).await;
+    let id = replica.client.send(say("ask")).await.unwrap().id;
+    let (_, events) = replica.client.subscribe(&id).await.unwrap();
+    assert_eq!(code(replica.client.send(answer(&id, "orphan")).await), INVALID_AGENT_RESPONSE);
+    let states = Vec::from_iter(rest(events).await.iter().map(state_of));
+    assert_eq!(states, [Some(TaskState::Working), Some(TaskState::Failed)]);
+}
+
+async fn a_sender_that_falls_behind_is_told_so_however_the_task_ends(db: &Db) {
+    let store = db.store().await;
+    let handler = ReplicaHandler::builder(Scripted, store.clone())
+        .push_notifications(Default::default())
+        .build();
+    for (id, script) in [("completes", "chunks=50"), ("is canceled", "chunks=50 hang")] {
+        store.put(working(id)).await.unwrap();
+        let unread = handler.send_streaming_message(&Default::default(), answer(id, script)).await;
+        eventually("it has run", async || stored(&store, id).await.chunks().len() == 50).await;
+        if script.ends_with("hang") {
+            store.cancel(id).await.unwrap();
+        }
+        pause(300).await;
+        let last = soon(unread.unwrap().collect::<Vec<_>>()).await.pop().unwrap();
+        assert_eq!(code(last), INTERNAL_ERROR, "{id}");
+    }
 }
 
 async fn idle_subscribers_share_their_connections_and_queries(db: &Db) {

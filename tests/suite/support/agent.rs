@@ -18,7 +18,8 @@ type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
 
 /// After WORKING, it takes each word of the message as a step, and then completes.
 ///
-/// `chunks=N`, `sleep=MS`, `hang`, `ask`, `panic` and `stray` (an event for another task).
+/// `chunks=N`, `sleep=MS`, `hang`, `ask`, `panic`, `stray` (an event for another task) and
+/// `orphan` (a chunk for an artifact that does not exist).
 /// The message `reply` gets a bare message and nothing else.
 pub struct Scripted;
 
@@ -55,6 +56,7 @@ impl AgentExecutor for Scripted {
                     "hang" => std::future::pending().await,
                     "panic" => panic!("the script says so"),
                     "stray" => yield Ok(status_event("victim", &context_id, TaskState::Failed)),
+                    "orphan" => yield Ok(chunk_event(&id, &context_id, 2, false)),
                     "ask" => {
                         yield Ok(status_event(&id, &context_id, TaskState::InputRequired));
                         return;
