@@ -9,8 +9,15 @@ CREATE TABLE IF NOT EXISTS a2a_format (
     oldest_compatible bigint NOT NULL
 );
 
+-- A second run must change nothing: a later format may have replaced what this one creates.
+DO $format_1$
+BEGIN
+IF EXISTS (SELECT FROM a2a_format) THEN
+    RETURN;
+END IF;
+
 -- Spare room on each page, and no index on what a chunk changes, keep its update heap-only.
-CREATE TABLE IF NOT EXISTS a2a_tasks (
+CREATE TABLE a2a_tasks (
     id               text COLLATE "C" PRIMARY KEY,
     owner            text COLLATE "C",
     context_id       text COLLATE "C" NOT NULL,
@@ -39,18 +46,18 @@ CREATE TABLE IF NOT EXISTS a2a_tasks (
 
 -- `shard >= 0` and `context_id IS NOT NULL` always hold. Only queries meant for an index imply its
 -- predicate, so no other is given it, not even while the table is empty and all plans cost alike.
-CREATE INDEX IF NOT EXISTS a2a_tasks_by_state
+CREATE INDEX a2a_tasks_by_state
     ON a2a_tasks (state, status_time, id) WHERE shard >= 0;
-CREATE INDEX IF NOT EXISTS a2a_tasks_by_owner
+CREATE INDEX a2a_tasks_by_owner
     ON a2a_tasks (owner, state, status_time, id) WHERE owner IS NOT NULL;
-CREATE INDEX IF NOT EXISTS a2a_tasks_by_context
+CREATE INDEX a2a_tasks_by_context
     ON a2a_tasks (context_id, status_time, id) WHERE context_id IS NOT NULL;
-CREATE INDEX IF NOT EXISTS a2a_tasks_ended ON a2a_tasks (ended_at) WHERE ended_at IS NOT NULL;
-CREATE INDEX IF NOT EXISTS a2a_tasks_leased ON a2a_tasks (lease_token) WHERE lease_token IS NOT NULL;
-CREATE INDEX IF NOT EXISTS a2a_tasks_to_trim ON a2a_tasks (trim_since) WHERE trim_since IS NOT NULL;
+CREATE INDEX a2a_tasks_ended ON a2a_tasks (ended_at) WHERE ended_at IS NOT NULL;
+CREATE INDEX a2a_tasks_leased ON a2a_tasks (lease_token) WHERE lease_token IS NOT NULL;
+CREATE INDEX a2a_tasks_to_trim ON a2a_tasks (trim_since) WHERE trim_since IS NOT NULL;
 
 -- JSON is text: jsonb refuses U+0000 and rewrites numbers. A body that fits a page stays on it.
-CREATE TABLE IF NOT EXISTS a2a_task_bodies (
+CREATE TABLE a2a_task_bodies (
     task_id   text COLLATE "C" PRIMARY KEY,
     status    text NOT NULL,
     metadata  text,
@@ -58,7 +65,7 @@ CREATE TABLE IF NOT EXISTS a2a_task_bodies (
     artifacts text
 ) WITH (toast_tuple_target = 8160);
 
-CREATE TABLE IF NOT EXISTS a2a_task_changes (
+CREATE TABLE a2a_task_changes (
     task_id        text COLLATE "C" NOT NULL,
     version        bigint NOT NULL,
     write_id       bigint NOT NULL,
@@ -71,17 +78,17 @@ CREATE TABLE IF NOT EXISTS a2a_task_changes (
     PRIMARY KEY (task_id, version)
 ) WITH (toast_tuple_target = 8160);
 
-CREATE TABLE IF NOT EXISTS a2a_task_labels (
+CREATE TABLE a2a_task_labels (
     task_id text COLLATE "C" NOT NULL,
     key     text COLLATE "C" NOT NULL,
     value   text COLLATE "C" NOT NULL,
     PRIMARY KEY (task_id, key)
 );
-CREATE INDEX IF NOT EXISTS a2a_task_labels_by_value
+CREATE INDEX a2a_task_labels_by_value
     ON a2a_task_labels (key, value, task_id) WHERE value IS NOT NULL;
 
 -- A task counts once under the owner '', which stands for all tasks, and once under its own.
-CREATE TABLE IF NOT EXISTS a2a_task_counts (
+CREATE TABLE a2a_task_counts (
     owner text COLLATE "C" NOT NULL,
     state text COLLATE "C" NOT NULL,
     shard bigint NOT NULL,
@@ -89,7 +96,7 @@ CREATE TABLE IF NOT EXISTS a2a_task_counts (
     PRIMARY KEY (owner, state, shard)
 ) WITH (fillfactor = 50);
 
-CREATE TABLE IF NOT EXISTS a2a_push_configs (
+CREATE TABLE a2a_push_configs (
     task_id   text COLLATE "C" NOT NULL,
     position  bigint NOT NULL,
     config_id text NOT NULL,
@@ -99,29 +106,24 @@ CREATE TABLE IF NOT EXISTS a2a_push_configs (
 );
 
 -- The arguments of a2a_apply_v1. They are not the tables' row types, so that tables can grow.
-DO $$
-BEGIN
-    CREATE TYPE a2a_head_v1 AS (
-        id text, owner text, context_id text, state text, status_time text, version bigint,
-        write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
-        size bigint, status_size bigint, message_count bigint, artifact_count bigint,
-        folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
-        trim_version bigint, trim_since bigint, shard bigint, lease_token bigint,
-        lease_ms bigint, was_revision bigint);
-    -- Its payloads follow the position `at` in the array of texts.
-    CREATE TYPE a2a_part_v1 AS (id text, version bigint, write_id bigint, at integer);
-    CREATE TYPE a2a_move_v1 AS (id text, owner text, state text, shard bigint, tasks integer);
-    CREATE TYPE a2a_extra_v1 AS (id text, labels json, push json);
-EXCEPTION WHEN duplicate_object THEN
-END
-$$;
+CREATE TYPE a2a_head_v1 AS (
+    id text, owner text, context_id text, state text, status_time text, version bigint,
+    write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
+    size bigint, status_size bigint, message_count bigint, artifact_count bigint,
+    folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
+    trim_version bigint, trim_since bigint, shard bigint, lease_token bigint,
+    lease_ms bigint, was_revision bigint);
+-- Its payloads follow the position `at` in the array of texts.
+CREATE TYPE a2a_part_v1 AS (id text, version bigint, write_id bigint, at integer);
+CREATE TYPE a2a_move_v1 AS (id text, owner text, state text, shard bigint, tasks integer);
+CREATE TYPE a2a_extra_v1 AS (id text, labels json, push json);
 
 -- Applies a batch of planned writes in one round trip, with one statement for each kind of step.
 -- Returns the ids of those whose task was no longer at the revision they were planned against.
 -- Callers sort the batch by id, and counts are locked in key order, so batches do not deadlock.
 -- Plans are cached, so one made while a table was empty must not scan it: BETWEEN is an equality
 -- that can only be joined by an index lookup for each element, in the array's order.
-CREATE OR REPLACE FUNCTION a2a_apply_v1(
+CREATE FUNCTION a2a_apply_v1(
     inserts a2a_head_v1[], updates a2a_head_v1[], trims a2a_part_v1[], bodies a2a_part_v1[],
     changes a2a_part_v1[], moves a2a_move_v1[], extras a2a_extra_v1[], deletes text[], texts text[]
 ) RETURNS text[] LANGUAGE plpgsql
@@ -214,7 +216,7 @@ END
 $$;
 
 -- Also makes a DELETE typed by hand safe, whatever that session's search_path is.
-CREATE OR REPLACE FUNCTION a2a_task_deleted_v1() RETURNS trigger LANGUAGE plpgsql
+CREATE FUNCTION a2a_task_deleted_v1() RETURNS trigger LANGUAGE plpgsql
 SET search_path = pg_catalog SET enable_seqscan = off SET jit = off
 AS $$
 BEGIN
@@ -231,12 +233,12 @@ BEGIN
     RETURN NULL;
 END
 $$;
-CREATE OR REPLACE TRIGGER a2a_task_deleted AFTER DELETE ON a2a_tasks
+CREATE TRIGGER a2a_task_deleted AFTER DELETE ON a2a_tasks
 FOR EACH ROW EXECUTE FUNCTION a2a_task_deleted_v1();
 
 -- Finished tasks as A2A 1.0 JSON. The only changes that can be pending on one are a new status
 -- and appended messages or artifacts, so joining text is enough.
-CREATE OR REPLACE VIEW a2a_finished_tasks AS
+CREATE VIEW a2a_finished_tasks AS
 SELECT t.id, t.owner, t.context_id, t.state,
        to_timestamp(t.created_at / 1e9) AS created_at,
        to_timestamp(t.ended_at / 1e9) AS ended_at,
@@ -263,4 +265,7 @@ SELECT t.id, t.owner, t.context_id, t.state,
 FROM a2a_tasks t JOIN a2a_task_bodies b ON b.task_id = t.id
 WHERE t.ended_at IS NOT NULL;
 
-INSERT INTO a2a_format VALUES (1, 1) ON CONFLICT DO NOTHING;
+INSERT INTO a2a_format VALUES (1, 1);
+
+END
+$format_1$;

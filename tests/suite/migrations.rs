@@ -14,6 +14,7 @@ on_both!(
     sqlx_migrate_gives_the_same_schema_before_or_after_connect,
     the_applications_own_migrations_run_before_and_after_ours,
     our_files_can_be_copied_among_the_applications,
+    running_a_file_again_undoes_no_later_change,
     a_missing_schema_is_refused_when_migration_is_off,
     a_newer_format_opens_only_while_it_is_compatible,
     a_migration_that_fails_half_way_leaves_nothing,
@@ -120,6 +121,15 @@ async fn our_files_can_be_copied_among_the_applications(db: &Db) {
         sqlx_migrate(db, &add_application_migration(db, version), "_sqlx_migrations").await;
         assert_usable(db.store().await).await;
     }
+}
+
+async fn running_a_file_again_undoes_no_later_change(db: &Db) {
+    db.store().await;
+    db.execute("DROP VIEW a2a_finished_tasks; CREATE VIEW a2a_finished_tasks AS SELECT 1 AS later")
+        .await;
+    let changed = schema(db).await;
+    sqlx_migrate(db, &our_folder(db), "_sqlx_migrations").await;
+    assert_eq!(schema(db).await, changed);
 }
 
 async fn a_missing_schema_is_refused_when_migration_is_off(db: &Db) {
