@@ -164,12 +164,15 @@ pub struct Cancel {
     /// Call webhooks at private addresses too, which the SDK refuses by default
     #[arg(long)]
     pub allow_private_webhooks: bool,
+    /// Call its webhooks even if the task was canceled before
+    #[arg(long)]
+    pub resend_webhooks: bool,
 }
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("rule").required(true).multiple(true))]
 pub struct Prune {
-    /// Delete tasks that ended this long ago, such as 30d
+    /// Delete tasks that ended this long ago, such as 30d or 6months (6m is minutes)
     #[arg(long, value_name = "AGE", value_parser = age, group = "rule")]
     pub older_than: Option<Duration>,
     /// Delete unfinished tasks that nothing has written for this long

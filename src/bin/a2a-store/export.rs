@@ -1,18 +1,16 @@
-//! Export and import.
+//! Export, and the care that its output needs.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use a2a_sql_store::{Error, ExportFormat, ImportOptions, ImportReport, SqlTaskStore, TaskQuery};
+use a2a_sql_store::{Error, ExportFormat, SqlTaskStore, TaskQuery};
 use serde_json::json;
 use tokio::fs::{self, File, OpenOptions};
-use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::args::{Export, Format, Global, Import};
+use crate::args::{Export, Format};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{self, counted, print_either, safe, warn};
-
-const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
+use crate::files::{at, is_sqlite};
+use crate::terminal::{self, counted, print_either, safe};
 
 pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcome {
     let format = match export.format {
@@ -27,6 +25,9 @@ pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcom
     };
     let progress = |tasks| bar.set_position(tasks);
     let Some(path) = path else {
+        if format == ExportFormat::Backup {
+            keep_standard_output_private(export)?;
+        }
         return Ok(store.export(format, tokio::io::stdout(), progress).await.map(drop)?);
     };
     let mut output = Output::create(path).await.map_err(|cause| at(path, &cause))?;
@@ -41,15 +42,39 @@ pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcom
         }
         Err(error) => return Err(error.into()),
     };
-    output.put_in_place(path).await.map_err(|cause| at(path, &cause))?;
+    // A pipe or a device may be standard output itself, where a summary would spoil the export.
+    if output.temporary.is_none() {
+        return Ok(());
+    }
+    output.put_in_place().await.map_err(|cause| at(path, &cause))?;
     drop(bar);
     let text = format!("Exported {} to {}", counted(tasks, "task"), safe(&path.to_string_lossy()));
     print_either(json, json!({"tasks": tasks}), text)
 }
 
+/// A backup holds push credentials.
+fn keep_standard_output_private(export: &Export) -> Outcome {
+    if export.output.is_none() && io::stdout().is_terminal() {
+        let advice = "a backup holds push credentials; pass --output FILE, or --output - to see it";
+        return Err(Failure::Usage(advice.to_owned()));
+    }
+    #[cfg(unix)]
+    {
+        use std::os::{fd::AsFd, unix::fs::PermissionsExt};
+        let output = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        if output.metadata()?.is_file()
+            && let Err(cause) = output.set_permissions(PermissionsExt::from_mode(0o600))
+        {
+            terminal::warn(format_args!("warning: others may be able to read the backup: {cause}"));
+        }
+    }
+    Ok(())
+}
+
 /// A file that takes its name only once it is whole, so a failed export spares the last good one.
 struct Output {
     file: File,
+    path: PathBuf,
     temporary: Option<PathBuf>,
 }
 
@@ -60,29 +85,31 @@ impl Output {
             // A pipe or a device must be written to, not replaced.
             return Ok(Self {
                 file: OpenOptions::new().write(true).open(path).await?,
+                path: path.to_owned(),
                 temporary: None,
             });
         }
         if existing.is_some() && is_sqlite(path).await? {
             return Err(io::Error::other("this is a SQLite database, and will not be overwritten"));
         }
+        let path = behind_links(path).await;
         let temporary = path.with_added_extension(format!("{}.partial", std::process::id()));
         let mut options = OpenOptions::new();
         #[cfg(unix)]
         options.mode(0o600);
         let file = options.write(true).create_new(true).open(&temporary).await?;
-        Ok(Self { file, temporary: Some(temporary) })
+        Ok(Self { file, path, temporary: Some(temporary) })
     }
 
-    async fn put_in_place(&mut self, path: &Path) -> io::Result<()> {
+    async fn put_in_place(&mut self) -> io::Result<()> {
         let Some(temporary) = &self.temporary else {
             return Ok(());
         };
         self.file.sync_all().await?;
-        fs::rename(temporary, path).await?;
+        fs::rename(temporary, &self.path).await?;
         self.temporary = None;
         #[cfg(unix)]
-        if let Some(folder) = std::path::absolute(path)?.parent() {
+        if let Some(folder) = std::path::absolute(&self.path)?.parent() {
             File::open(folder).await?.sync_all().await?;
         }
         Ok(())
@@ -95,89 +122,11 @@ impl Drop for Output {
     }
 }
 
-enum Source {
-    Database(String),
-    Text(Box<dyn AsyncRead + Unpin>),
-}
-
-impl Source {
-    async fn open(source: &Path) -> Result<Self, Failure> {
-        let text = source.to_string_lossy();
-        if text == "-" {
-            return Ok(Self::Text(Box::new(tokio::io::stdin())));
-        }
-        if text.starts_with("sqlite:") || text.contains("://") {
-            return Ok(Self::Database(text.into_owned()));
-        }
-        let opened = async {
-            let kind = fs::metadata(source).await?;
-            if kind.is_dir() {
-                return Err(io::ErrorKind::IsADirectory.into());
-            }
-            if kind.is_file() && is_sqlite(source).await? {
-                return Ok(Self::Database(format!(
-                    "sqlite:{}",
-                    text.replace('%', "%25").replace('?', "%3F")
-                )));
-            }
-            Ok(Self::Text(Box::new(File::open(source).await?)))
-        };
-        opened.await.map_err(|cause| at(source, &cause))
+/// Renaming onto a link would replace the link, and leave its target stale.
+async fn behind_links(path: &Path) -> PathBuf {
+    match (fs::canonicalize(path).await, fs::read_link(path).await) {
+        (Ok(existing), _) => existing,
+        (_, Ok(missing_target)) => path.with_file_name(missing_target),
+        _ => path.to_owned(),
     }
-}
-
-pub async fn import(global: &Global, import: &Import) -> Outcome {
-    let (url, options) = (global.url()?, global.options()?);
-    let source = Source::open(&import.source).await?;
-    // A dry run creates nothing, so an empty database in memory stands in for a missing one.
-    let is_missing = import.dry_run && !options.pending_migrations(url).await?.is_empty();
-    let store = options.connect(if is_missing { "sqlite::memory:" } else { url }).await?;
-
-    let mut how = ImportOptions::new().replace(import.replace).dry_run(import.dry_run);
-    how = import.tasks_table.iter().fold(how, ImportOptions::tasks_table);
-    how = import.push_configs_table.iter().fold(how, ImportOptions::push_configs_table);
-    let bar = terminal::progress("Importing", None);
-    let progress = |records| bar.set_position(records);
-    let report = match source {
-        Source::Database(url) => store.import_database(&url, &how, progress).await,
-        Source::Text(text) => store.import(text, &how, progress).await,
-    };
-    drop(bar);
-    store.close().await;
-    print_report(&report?, import.dry_run, global.json)
-}
-
-fn print_report(report: &ImportReport, dry_run: bool, json: bool) -> Outcome {
-    if !json {
-        report.notes.iter().for_each(|note| warn(format_args!("note: {note}")));
-        terminal::warn_of(&report.problems, report.problem_count);
-    }
-    let text = format!(
-        "{} {} and {}: {} new, {} replaced, {} already there, {}",
-        if dry_run { "Would import" } else { "Imported" },
-        counted(report.created + report.replaced, "task"),
-        counted(report.push_configs, "push config"),
-        report.created,
-        report.replaced,
-        report.skipped,
-        counted(report.problem_count, "problem"),
-    );
-    let mut value = json!(report);
-    value["dryRun"] = dry_run.into();
-    let printed = print_either(json, value, text);
-    if report.is_clean() {
-        printed
-    } else {
-        Err(Failure::Incomplete("not everything could be imported".to_owned()))
-    }
-}
-
-async fn is_sqlite(path: &Path) -> io::Result<bool> {
-    let mut start = Vec::new();
-    File::open(path).await?.take(SQLITE_MAGIC.len() as u64).read_to_end(&mut start).await?;
-    Ok(start == SQLITE_MAGIC)
-}
-
-fn at(path: &Path, cause: &io::Error) -> Failure {
-    Failure::Incomplete(format!("{}: {cause}", path.display()))
 }

@@ -3,10 +3,12 @@
 mod admin;
 mod args;
 mod conversation;
+mod export;
 mod failure;
+mod files;
+mod import;
 mod tasks;
 mod terminal;
-mod transfer;
 
 use std::process::ExitCode;
 
@@ -38,7 +40,7 @@ async fn run(Args { global, command }: Args) -> Outcome {
             return terminal::print(String::from_utf8_lossy(&script).trim_end());
         }
         Command::Migrate(migrate) => return admin::migrate(&global, &migrate).await,
-        Command::Import(import) => return transfer::import(&global, &import).await,
+        Command::Import(import) => return import::import(&global, &import).await,
         Command::Existing(command) => command,
     };
     // A mistyped path must be an error, not a new and empty database.
@@ -55,7 +57,7 @@ async fn run(Args { global, command }: Args) -> Outcome {
             Prune(prune) => admin::prune(&store, &prune, json).await,
             Reencrypt => admin::reencrypt(&store, json).await,
             Verify => admin::verify(&store, json).await,
-            Export(export) => transfer::export(&store, &export, json).await,
+            Export(export) => export::export(&store, &export, json).await,
         }
     };
     store.close().await;

@@ -153,17 +153,23 @@ pub async fn watch(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
 
 pub async fn cancel(store: &SqlTaskStore, cancel: &Cancel, json: bool) -> Outcome {
     let id = &cancel.id;
-    let (told, did) = match store.cancel(id).await {
-        Ok(task) => {
-            (call_webhooks(store, task, cancel.allow_private_webhooks).await, "is canceled")
-        }
+    let (to_announce, did) = match store.cancel(id).await {
+        Ok(task) => (Some(task), "is canceled"),
         Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => {
-            (Ok(()), "was already canceled")
+            let record = if cancel.resend_webhooks { store.record(id).await? } else { None };
+            (record.map(|record| record.stored.task), "was already canceled")
         }
         Err(error) => return Err(error.into()),
     };
-    told.unwrap_or_else(|reason| warn(format_args!("warning: {reason}")));
-    print_either(json, json!({"id": id, "canceled": true}), format_args!("Task {} {did}", safe(id)))
+    let told = match to_announce {
+        Some(task) => call_webhooks(store, task, cancel.allow_private_webhooks).await,
+        None => Ok(()),
+    };
+    let value = json!({"id": id, "canceled": true, "webhooksFailed": told.is_err()});
+    let printed = print_either(json, value, format_args!("Task {} {did}", safe(id)));
+    let advise =
+        |reason| Failure::Incomplete(format!("{reason}; --resend-webhooks calls them again"));
+    told.map_err(advise).and(printed)
 }
 
 /// Whoever commits a cancel calls the webhooks, so they hear it once.

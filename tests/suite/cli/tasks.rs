@@ -15,6 +15,7 @@ on_both!(
     show_is_a_conversation_without_secrets,
     task_text_cannot_command_the_terminal,
     watch_follows_a_running_task_and_cancel_stops_it,
+    webhooks_that_a_cancel_misses_fail_it_and_can_be_called_again,
     exit_codes_tell_missing_from_ended,
     a_closed_pipe_is_no_error,
 );
@@ -99,6 +100,19 @@ async fn watch_follows_a_running_task_and_cancel_stops_it(db: &Db) {
     webhook.assert_hears_once("TASK_STATE_CANCELED").await;
     let (succeeded, statuses) = watcher.finish().await;
     assert!(succeeded && statuses[1].starts_with("canceled"), "{statuses:?}");
+}
+
+async fn webhooks_that_a_cancel_misses_fail_it_and_can_be_called_again(db: &Db) {
+    let (store, webhook) = (db.store().await, Webhook::start().await);
+    store.put(working("t")).await.unwrap();
+    store.push_configs().save(webhook.config("t")).await.unwrap();
+    let ran = run(db, &["cancel", "t"]).await;
+    assert_eq!((ran.code, ran.out.as_str()), (1, "Task t is canceled\n"));
+    assert_mentions(ran.err, "--resend-webhooks");
+
+    succeed(db, &["cancel", "t", "--allow-private-webhooks"]).await;
+    succeed(db, &["cancel", "t", "--allow-private-webhooks", "--resend-webhooks"]).await;
+    webhook.assert_hears_once("TASK_STATE_CANCELED").await;
 }
 
 async fn exit_codes_tell_missing_from_ended(db: &Db) {

@@ -11,6 +11,7 @@ on_both!(
     a_round_trip_from_sqlite_gives_an_identical_backup,
     every_export_imports_from_standard_input,
     a_backup_file_is_private_and_replaced_only_by_a_whole_one,
+    an_export_goes_through_links_and_into_pipes,
     a_bad_record_or_source_fails_with_its_cause,
     an_import_that_is_killed_can_be_run_again,
 );
@@ -58,10 +59,26 @@ async fn a_backup_file_is_private_and_replaced_only_by_a_whole_one(db: &Db) {
     succeed(db, &export).await;
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
+    let redirected = std::fs::File::create(db.path("redirected")).unwrap();
+    finish(command(&db.url, &["export"]).stdout(redirected), "").await;
+    assert_eq!(db.path("redirected").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
     let good = std::fs::read_to_string(&path).unwrap();
     db.execute("DELETE FROM a2a_task_bodies").await;
     assert_eq!(run(db, &export).await.code, 1);
     assert_eq!(std::fs::read_to_string(&path).unwrap(), good);
+}
+
+async fn an_export_goes_through_links_and_into_pipes(db: &Db) {
+    db.store().await.put(working("t")).await.unwrap();
+    let (link, backup) = (db.path("latest"), succeed(db, &["export"]).await);
+    std::os::unix::fs::symlink("target", &link).unwrap();
+    for _ in ["no target yet", "a target"] {
+        succeed(db, &["export", "--output", link.to_str().unwrap()]).await;
+        assert_eq!(std::fs::read_to_string(db.path("target")).unwrap(), backup);
+        assert!(link.is_symlink());
+    }
+    assert_eq!(succeed(db, &["export", "--output", "/dev/stdout"]).await, backup);
 }
 
 async fn a_bad_record_or_source_fails_with_its_cause(db: &Db) {

@@ -1,0 +1,91 @@
+//! Import, from whatever its argument turns out to be.
+
+use std::io;
+use std::path::Path;
+
+use a2a_sql_store::{ImportOptions, ImportReport};
+use serde_json::json;
+use tokio::fs::{self, File};
+use tokio::io::AsyncRead;
+
+use crate::args::{Global, Import};
+use crate::failure::{Failure, Outcome};
+use crate::files::{at, is_sqlite};
+use crate::terminal::{self, counted, print_either, warn};
+
+enum Source {
+    Database(String),
+    Text(Box<dyn AsyncRead + Unpin>),
+}
+
+impl Source {
+    async fn open(source: &Path) -> Result<Self, Failure> {
+        let text = source.to_string_lossy();
+        if text == "-" {
+            return Ok(Self::Text(Box::new(tokio::io::stdin())));
+        }
+        if text.starts_with("sqlite:") || text.contains("://") {
+            return Ok(Self::Database(text.into_owned()));
+        }
+        let opened = async {
+            let kind = fs::metadata(source).await?;
+            if kind.is_dir() {
+                return Err(io::ErrorKind::IsADirectory.into());
+            }
+            if kind.is_file() && is_sqlite(source).await? {
+                return Ok(Self::Database(format!(
+                    "sqlite:{}",
+                    text.replace('%', "%25").replace('?', "%3F")
+                )));
+            }
+            Ok(Self::Text(Box::new(File::open(source).await?)))
+        };
+        opened.await.map_err(|cause| at(source, &cause))
+    }
+}
+
+pub async fn import(global: &Global, import: &Import) -> Outcome {
+    let (url, options) = (global.url()?, global.options()?);
+    let source = Source::open(&import.source).await?;
+    // A dry run creates nothing, so an empty database in memory stands in for a missing one.
+    let is_missing = import.dry_run && !options.pending_migrations(url).await?.is_empty();
+    let store = options.connect(if is_missing { "sqlite::memory:" } else { url }).await?;
+
+    let mut how = ImportOptions::new().replace(import.replace).dry_run(import.dry_run);
+    how = import.tasks_table.iter().fold(how, ImportOptions::tasks_table);
+    how = import.push_configs_table.iter().fold(how, ImportOptions::push_configs_table);
+    let bar = terminal::progress("Importing", None);
+    let progress = |records| bar.set_position(records);
+    let report = match source {
+        Source::Database(url) => store.import_database(&url, &how, progress).await,
+        Source::Text(text) => store.import(text, &how, progress).await,
+    };
+    drop(bar);
+    store.close().await;
+    print_report(&report?, import.dry_run, global.json)
+}
+
+fn print_report(report: &ImportReport, dry_run: bool, json: bool) -> Outcome {
+    if !json {
+        report.notes.iter().for_each(|note| warn(format_args!("note: {note}")));
+        terminal::warn_of(&report.problems, report.problem_count);
+    }
+    let text = format!(
+        "{} {} and {}: {} new, {} replaced, {} already there, {}",
+        if dry_run { "Would import" } else { "Imported" },
+        counted(report.created + report.replaced, "task"),
+        counted(report.push_configs, "push config"),
+        report.created,
+        report.replaced,
+        report.skipped,
+        counted(report.problem_count, "problem"),
+    );
+    let mut value = json!(report);
+    value["dryRun"] = dry_run.into();
+    let printed = print_either(json, value, text);
+    if report.is_clean() {
+        printed
+    } else {
+        Err(Failure::Incomplete("not everything could be imported".to_owned()))
+    }
+}
