@@ -136,7 +136,8 @@ pub enum Error {
 impl Error {
     /// Whether the fault lies in reaching the database, and so may pass by itself.
     ///
-    /// The store has already retried for its whole [timeout](crate::StoreOptions::timeout).
+    /// A call on tasks has already been retried, as far as its
+    /// [timeout](crate::StoreOptions::timeout) allows and a retry is safe.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::OutcomeUnknown { .. })
     }
@@ -246,7 +247,7 @@ impl From<DatabaseError> for Error {
     fn from(cause: DatabaseError) -> Self {
         match cause.fault {
             Fault::Refused => Self::Database(cause),
-            Fault::Lost | Fault::Busy | Fault::Locked => Self::Unavailable(cause),
+            Fault::Lost | Fault::Standby | Fault::Busy | Fault::Locked => Self::Unavailable(cause),
         }
     }
 }
@@ -256,6 +257,9 @@ impl From<DatabaseError> for Error {
 pub(crate) enum Fault {
     /// The connection is gone, and whatever was sent on it may have committed.
     Lost,
+    /// The server takes no writes. After a failover, a new connection may reach one that does.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    Standby,
     /// The whole database is taken for now.
     Busy,
     /// Some row is taken for now.

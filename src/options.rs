@@ -80,7 +80,7 @@ impl StoreOptions {
     }
 
     /// How long a statement may go unanswered before it is retried on a new connection.
-    /// Default: 10 s.
+    /// Each such retry gets twice as long. Default: 10 s.
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
         self.settings.attempt_timeout = timeout.min(LONGEST_WAIT);
         self

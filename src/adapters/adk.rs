@@ -30,9 +30,9 @@ use crate::{Error, Result, SqlTaskStore, TaskQuery};
 ///
 /// ADK's handler edits push configs by `delete_task` and then `create_task`. The pair is not
 /// atomic: a crash between them loses the task, and a write between them is lost or refused. It
-/// also resets the task's version to 1, and ends its subscriptions and its lease. So that the
-/// second half cannot fail, `create_task` is outside the task cap, the push config rules and
-/// `max_task_bytes` (up to 256 MiB).
+/// also resets the task's version to 1, restarts its time-to-live, ends its lease and may end its
+/// subscriptions. So that the second half cannot fail, `create_task` is outside the task cap, the
+/// push config rules and `max_task_bytes` (up to 256 MiB).
 #[async_trait]
 impl TaskStore for SqlTaskStore {
     async fn create_task(&self, entry: TaskStoreEntry) -> Result<(), A2aError> {
@@ -128,6 +128,7 @@ impl SqlTaskStore {
             updated_at: Some(clock::nanos(entry.updated_at)?),
             ended_at: None,
             replace: true,
+            is_bare: false,
             max_task_bytes: TASK_BYTES_CEILING,
         })
     }

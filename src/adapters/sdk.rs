@@ -118,7 +118,10 @@ impl Error {
         tracing::error!(error = %self, "the task store failed");
         match self {
             Self::Capacity { .. } | Self::Lagged { .. } => self.to_string(),
-            _ if self.is_transient() => "The task store is unavailable; try again later".to_owned(),
+            Self::Unavailable(_) => "The task store is unavailable; try again later".to_owned(),
+            Self::OutcomeUnknown { .. } => {
+                "The task store did not answer; read the task before trying again".to_owned()
+            }
             _ => "Internal error".to_owned(),
         }
     }

@@ -183,7 +183,7 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
 }
 
 /// Sorts a driver's error, given what the database's own codes mean.
-pub(super) fn classify(error: &sqlx::Error, fault_of_code: fn(&str) -> Fault) -> Error {
+pub(super) fn classify(error: &sqlx::Error, fault_of_code: impl FnOnce(&str) -> Fault) -> Error {
     let (fault, message) = match error {
         sqlx::Error::Database(reported) => {
             let code = reported.code().map(String::from);

@@ -5,6 +5,7 @@ mod migrate;
 mod pool;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
+mod retry;
 pub(crate) mod rows;
 mod session;
 pub(crate) mod sql;
@@ -14,7 +15,6 @@ pub(crate) mod url;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::Instant;
@@ -22,9 +22,10 @@ use tokio::time::Instant;
 pub(crate) use self::driver::{Arg, Begin, Dialect, Driver, Row, Settings};
 pub use self::migrate::Migration;
 use self::pool::Pool;
+pub(crate) use self::retry::{Backoff, Patience, timed_out};
 pub(crate) use self::session::Session;
 use self::sql::{Sql, Statements};
-use crate::error::{DatabaseError, Error, Fault, Result};
+use crate::error::{Error, Result};
 
 /// One database, and the connections that this store holds to it.
 pub(crate) struct Database {
@@ -134,12 +135,16 @@ impl Fetch for &Arc<Database> {
         let db = *self;
         let mut last_cause = None;
         let attempts = async {
-            let mut backoff = Backoff::default();
+            let (mut backoff, mut patience) = (Backoff::default(), Patience::new(&db.settings));
             loop {
-                match async { db.reader().await?.fetch(sql, args).await }.await {
+                let started = Instant::now();
+                let attempt =
+                    async { db.reader().await?.with_patience(&patience).fetch(sql, args).await };
+                match attempt.await {
                     Err(Error::Unavailable(cause)) => last_cause = Some(cause),
                     done => return done,
                 }
+                patience.after_failure(started);
                 db.retries.fetch_add(1, Relaxed);
                 tokio::time::sleep_until(backoff.next()).await;
             }
@@ -148,28 +153,5 @@ impl Fetch for &Arc<Database> {
             Ok(done) => done,
             Err(_) => Err(timed_out(db.settings.timeout, last_cause).into()),
         }
-    }
-}
-
-/// The failure of a call that used up its time, with the last thing that went wrong.
-pub(crate) fn timed_out(limit: Duration, last_cause: Option<DatabaseError>) -> DatabaseError {
-    match last_cause {
-        Some(cause) => cause.with_context(format_args!("gave up after {limit:?}")),
-        None => DatabaseError::new(Fault::Lost, format!("no answer within {limit:?}")),
-    }
-}
-
-/// Pauses that double up to a second, with jitter so that replicas do not retry in step.
-#[derive(Default)]
-pub(crate) struct Backoff {
-    failures: u32,
-}
-
-impl Backoff {
-    pub fn next(&mut self) -> Instant {
-        let longest_ms = (2u64 << self.failures.min(9)).min(1000);
-        self.failures = self.failures.saturating_add(1);
-        let jitter_ms = rows::random_id().unsigned_abs() % (longest_ms / 2);
-        Instant::now() + Duration::from_millis(longest_ms - jitter_ms)
     }
 }

@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use super::driver::Connection;
 use crate::error::{Error, Result};
@@ -14,7 +15,12 @@ use crate::lock;
 pub(super) struct Pool {
     size: usize,
     slots: Arc<Semaphore>,
-    idle: Mutex<Vec<Box<dyn Connection>>>,
+    idle: Mutex<Vec<Idle>>,
+}
+
+pub(super) struct Idle {
+    pub connection: Box<dyn Connection>,
+    pub since: Instant,
 }
 
 /// The right to hold one connection.
@@ -29,7 +35,7 @@ impl Pool {
     }
 
     /// Waits for a slot, first come first served. The connection is the one used last, if any.
-    pub async fn take(self: &Arc<Self>) -> Result<(Slot, Option<Box<dyn Connection>>)> {
+    pub async fn take(self: &Arc<Self>) -> Result<(Slot, Option<Idle>)> {
         let permit = self.slots.clone().acquire_owned().await;
         let slot = Slot { pool: self.clone(), _permit: permit.map_err(|_| Error::Closed)? };
         Ok((slot, lock(&self.idle).pop()))
@@ -55,7 +61,7 @@ impl Pool {
         self.slots.close();
         drop(all);
         let idle = std::mem::take(&mut *lock(&self.idle));
-        for connection in idle {
+        for Idle { connection, .. } in idle {
             connection.close().await;
         }
     }
@@ -63,6 +69,6 @@ impl Pool {
 
 impl Slot {
     pub fn give_back(&self, connection: Box<dyn Connection>) {
-        lock(&self.pool.idle).push(connection);
+        lock(&self.pool.idle).push(Idle { connection, since: Instant::now() });
     }
 }

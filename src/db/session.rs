@@ -8,11 +8,14 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use super::driver::Connection;
-use super::pool::{Pool, Slot};
+use super::pool::{Idle, Pool, Slot};
 use super::rows::Mutation;
 use super::sql::Sql;
-use super::{Arg, Begin, Database, Fetch, Row, timed_out};
+use super::{Arg, Begin, Database, Fetch, Patience, Row, timed_out};
 use crate::error::{Error, Fault, Result};
+
+/// A connection that has been idle for longer may have been dropped on the way to the server.
+const TRUSTED_IDLE: Duration = Duration::from_secs(1);
 
 /// A connection is used again only if its last statement was seen to end outside a transaction.
 /// That is what makes it safe to drop any of the store's futures at any point.
@@ -21,6 +24,7 @@ pub(crate) struct Session {
     connection: Option<Box<dyn Connection>>,
     slot: Option<Slot>,
     limit: Duration,
+    idled: Duration,
     in_transaction: bool,
     in_doubt: bool,
 }
@@ -39,21 +43,37 @@ impl Session {
     async fn open(
         db: &Arc<Database>,
         slot: Option<Slot>,
-        idle: Option<Box<dyn Connection>>,
+        idle: Option<Idle>,
         limit: Duration,
     ) -> Result<Self> {
-        let connection = match idle {
-            Some(connection) => connection,
-            None => within(db.settings.connect_timeout, db.driver.connect()).await?,
+        let (connection, idled) = match idle {
+            Some(Idle { connection, since }) => (connection, since.elapsed()),
+            None => {
+                (within(db.settings.connect_timeout, db.driver.connect()).await?, Duration::ZERO)
+            }
         };
         Ok(Self {
             db: db.clone(),
             connection: Some(connection),
             slot,
             limit,
+            idled,
             in_transaction: false,
             in_doubt: false,
         })
+    }
+
+    pub fn with_patience(mut self, patience: &Patience) -> Self {
+        self.limit = patience.limit;
+        self
+    }
+
+    /// Finds a dead connection before a write is sent on it, and its outcome put in doubt.
+    pub async fn check_if_idle(&mut self) -> Result<()> {
+        if self.idled > TRUSTED_IDLE {
+            self.run(|connection| connection.execute("SELECT 1")).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn run<'a, T>(
@@ -65,7 +85,9 @@ impl Session {
         self.in_doubt = true;
         let result = within(self.limit, work(connection)).await;
         match &result {
-            Err(error) if error.fault() == Some(Fault::Lost) => self.db.discard_idle(),
+            Err(error) if matches!(error.fault(), Some(Fault::Lost | Fault::Standby)) => {
+                self.db.discard_idle()
+            }
             _ => self.in_doubt = false,
         }
         result

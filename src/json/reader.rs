@@ -186,6 +186,11 @@ fn role(value: Value) -> Read<Role> {
 
 pub(crate) fn message(value: Value) -> Read<Message> {
     let mut fields = Fields::of(value)?;
+    if fields.0.contains_key("content") && !fields.0.contains_key("parts") {
+        return Err(flaw(
+            "has \"content\" and no \"parts\", as in 0.3's REST and gRPC bindings; use its JSON-RPC form",
+        ));
+    }
     Ok(Message {
         message_id: fields.or_default("messageId", string)?,
         context_id: fields.optional("contextId", string)?,

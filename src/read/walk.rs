@@ -9,6 +9,7 @@ use crate::db::{Dialect, Fetch};
 use crate::error::Result;
 
 const KEYS_PER_FETCH: i64 = 1024;
+const FEW_MATCHES: usize = 8192;
 const GROUP_TASKS: usize = 256;
 const GROUP_BYTES: i64 = 2 << 20;
 
@@ -45,8 +46,22 @@ impl Walk {
         Ok(())
     }
 
+    /// No index holds an owner's or a state's tasks in id order. Sorting a few of them spares a
+    /// walk through every id.
+    async fn choose_all_if_few(&mut self, source: impl Fetch) -> Result<()> {
+        self.choose(source, Order::Any, FEW_MATCHES as i64 + 1).await?;
+        if self.chosen.len() > FEW_MATCHES {
+            (self.chosen, self.exhausted) = (VecDeque::new(), false);
+        }
+        self.chosen.make_contiguous().sort_unstable();
+        Ok(())
+    }
+
     /// The next group, or `None` at the end. A task that cannot be read is an error in its place.
     pub async fn next(&mut self, mut source: impl Fetch) -> Result<Option<Vec<Result<Stored>>>> {
+        if self.last_chosen.is_none() && !self.exhausted && self.filter.narrows_by_state() {
+            self.choose_all_if_few(&mut source).await?;
+        }
         if self.chosen.is_empty() && !self.exhausted {
             let after = self.last_chosen.clone();
             self.choose(&mut source, Order::IdAfter(after.as_deref()), KEYS_PER_FETCH).await?;

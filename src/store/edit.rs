@@ -109,7 +109,7 @@ impl SqlTaskStore {
             let _turn = turn.map_err(|_| timed_out(timeout, None))?;
             let mut backoff = Backoff::default();
             loop {
-                let modified = self.modify_once(id, &mut change).await;
+                let modified = self.modify_once(id, &mut change, deadline).await;
                 let retry_at = backoff.next();
                 match modified {
                     Err(Error::Conflict { reason: ConflictReason::Version { .. }, .. })
@@ -124,9 +124,15 @@ impl SqlTaskStore {
         .await
     }
 
-    async fn modify_once(&self, id: &str, change: impl FnOnce(&mut Task)) -> Result<StoredTask> {
-        let Stored { head, task: old } =
-            self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
+    async fn modify_once(
+        &self,
+        id: &str,
+        change: impl FnOnce(&mut Task),
+        deadline: Instant,
+    ) -> Result<StoredTask> {
+        let read = tokio::time::timeout_at(deadline, self.read(id)).await;
+        let read = read.map_err(|_| timed_out(self.db().settings.timeout, None))?;
+        let Stored { head, task: old } = read?.ok_or_else(|| Error::not_found(id))?;
         let mut task = old.clone();
         change(&mut task);
         if task.id != id {
@@ -136,7 +142,8 @@ impl SqlTaskStore {
         let known = Known { head, snapshot: Some(Snapshot::of(old)?) };
         let task = Arc::new(task);
         let write = self.write(id, Op::Update(task.clone(), expect));
-        let version = self.shared.writer.submit_knowing(write, Some(known)).await?.version();
+        let version =
+            self.shared.writer.submit_knowing(write, Some(known), deadline).await?.version();
         Ok(StoredTask { task: Arc::unwrap_or_clone(task), version })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use serde::Serialize;
 use tokio::task::AbortHandle;
 
@@ -104,23 +104,27 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] on a scoped handle. Tasks removed before an error stay removed.
+    /// [`Error::Invalid`] on a scoped handle, and [`Error::Corrupt`], once the rest are gone, for a
+    /// task whose row is damaged. Tasks removed before an error stay removed.
     pub async fn prune(&self, retention: &Retention) -> Result<PruneReport> {
         self.require_unscoped()?;
         self.traced("prune", async {
-            let mut report = PruneReport::default();
+            let (mut report, mut damage) = (PruneReport::default(), None);
             if let Some(age) = retention.ended_for {
-                report.ended = self.expire(Statement::EndedBefore, clock::ago(age), None).await?;
+                report.ended =
+                    self.expire(Statement::EndedBefore, clock::ago(age), None, &mut damage).await?;
             }
             if let Some(age) = retention.idle_for {
-                report.idle = self.expire(Statement::IdleBefore, clock::ago(age), None).await?;
+                report.idle =
+                    self.expire(Statement::IdleBefore, clock::ago(age), None, &mut damage).await?;
             }
             if let Some(cap) = retention.max_tasks {
-                report.over_cap =
-                    self.expire(Statement::EndedBefore, clock::now(), Some(cap)).await?;
+                report.over_cap = self
+                    .expire(Statement::EndedBefore, clock::now(), Some(cap), &mut damage)
+                    .await?;
             }
             while self.trim_events().await? {}
-            Ok(report)
+            damage.map_or(Ok(report), Err)
         })
         .await
     }
@@ -160,7 +164,13 @@ impl SqlTaskStore {
     }
 
     /// Deletes what `select` finds before `cutoff`: all of it, or enough to get down to `cap`.
-    async fn expire(&self, select: Statement, cutoff: i64, cap: Option<u64>) -> Result<u64> {
+    async fn expire(
+        &self,
+        select: Statement,
+        cutoff: i64,
+        cap: Option<u64>,
+        damage: &mut Option<Error>,
+    ) -> Result<u64> {
         let (mut removed, mut last_round) = (0, Vec::new());
         loop {
             let args = [Arg::Int(cutoff), Arg::Int(TASKS_PER_ROUND)];
@@ -179,8 +189,12 @@ impl SqlTaskStore {
                 let write = self.write(row.text(0)?, Op::Expire { revision: row.int(1)? });
                 self.shared.writer.submit(write).await
             });
-            removed += try_join_all(deletes).await?.iter().filter(|outcome| outcome.changed).count()
-                as u64;
+            for deleted in join_all(deletes).await {
+                match deleted {
+                    Err(error @ Error::Corrupt { .. }) => *damage = Some(error),
+                    deleted => removed += u64::from(deleted?.changed),
+                }
+            }
             last_round = round;
         }
     }

@@ -20,7 +20,7 @@ pub(super) const TRAILER: &str = "a2aStoreBackupEnd";
 /// Far enough from the largest integer that adding to a version cannot overflow.
 const MAX_TASK_VERSION: i64 = 1 << 62;
 
-/// A task with all that a backup keeps of it. A plain task has none of the rest.
+/// A task with all that a backup keeps of it. A bare one has none of the rest.
 pub(super) struct Record {
     pub task: Arc<Task>,
     pub owner: Option<String>,
@@ -29,6 +29,7 @@ pub(super) struct Record {
     pub updated_at: Option<i64>,
     pub ended_at: Option<i64>,
     pub push: Vec<Push>,
+    pub is_bare: bool,
 }
 
 pub(super) enum Push {
@@ -38,7 +39,7 @@ pub(super) enum Push {
 }
 
 impl Record {
-    pub fn plain(task: Task) -> Self {
+    pub fn bare(task: Task) -> Self {
         Self {
             task: Arc::new(task),
             owner: None,
@@ -47,6 +48,7 @@ impl Record {
             updated_at: None,
             ended_at: None,
             push: Vec::new(),
+            is_bare: true,
         }
     }
 
@@ -64,6 +66,7 @@ impl Record {
             updated_at: Some(updated_at),
             ended_at,
             push: push.collect::<Result<_>>()?,
+            is_bare: false,
         })
     }
 
@@ -107,6 +110,7 @@ impl Record {
             updated_at: Some(fields.required("updatedAt", nanos)?),
             ended_at: fields.optional("endedAt", nanos)?,
             push: fields.optional("pushConfigs", reader::list(push))?.unwrap_or_default(),
+            is_bare: false,
         })
     }
 }

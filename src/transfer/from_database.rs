@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::export::Records;
 use super::from_python::PythonSource;
 use super::import::Importer;
-use crate::db::{self, Database};
+use crate::db::sql::Statement;
+use crate::db::{self, Database, Fetch};
 use crate::error::{Error, Result};
 use crate::{ImportOptions, ImportReport, SqlTaskStore};
 
@@ -53,7 +54,7 @@ impl SqlTaskStore {
         let mut snapshot = source.snapshot().await?;
         let python = PythonSource::find(&mut snapshot, source.dialect(), options).await?;
         // The store is often put in the very database that Python used.
-        let is_target = source.driver.location() == self.db().driver.location();
+        let is_target = identity(&mut snapshot).await? == identity(self.db()).await?;
         match python {
             Some(python) if !is_ours || is_target || options.tasks_table.is_some() => {
                 python.copy(&mut snapshot, &mut importer).await?;
@@ -84,6 +85,11 @@ impl SqlTaskStore {
         }
         importer.finish().await
     }
+}
+
+async fn identity(mut database: impl Fetch) -> Result<Option<String>> {
+    let rows = database.fetch(Statement::Identity.into(), &[]).await?;
+    rows.first().map(|row| row.text(0).map(String::from)).transpose()
 }
 
 /// SQLAlchemy names a driver after `+`, and starts a SQLite path after a third slash.

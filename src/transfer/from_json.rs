@@ -103,7 +103,7 @@ impl<P: FnMut(u64)> Source<'_, P> {
                           restore the backup's first line";
             Err(Error::Invalid(reason.to_owned()))
         } else {
-            Ok(Record::plain(reader::task(value)?))
+            Ok(Record::bare(reader::task(value)?))
         }
     }
 

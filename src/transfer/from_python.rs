@@ -171,7 +171,11 @@ fn record(row: &Row) -> Result<Record> {
             task[column] = value;
         }
     }
-    Ok(Record { owner: owner(row)?.map(String::from), ..Record::plain(reader::task(task)?) })
+    Ok(Record {
+        owner: owner(row)?.map(String::from),
+        is_bare: false,
+        ..Record::bare(reader::task(task)?)
+    })
 }
 
 fn owner(row: &Row) -> Result<Option<&str>> {

@@ -35,7 +35,8 @@ impl ImportOptions {
         Self::default()
     }
 
-    /// Replaces tasks that already exist, with their push configs, even if they have ended.
+    /// Replaces tasks that already exist, even if they have ended. A backup or a database replaces
+    /// their owners and push configs too, and plain tasks leave those alone.
     pub fn replace(mut self, replace: bool) -> Self {
         self.replace = replace;
         self
@@ -161,7 +162,8 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
     }
 
     fn write_of(&self, record: Record) -> Result<Write> {
-        let Record { task, owner, version, created_at, updated_at, ended_at, push } = record;
+        let Record { task, owner, version, created_at, updated_at, ended_at, push, is_bare } =
+            record;
         owner.as_deref().map(check_owner).transpose()?;
         let options = &self.store.shared.options;
         let push = push.into_iter().map(|push| match push {
@@ -177,6 +179,7 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
             updated_at,
             ended_at,
             replace: self.options.replace,
+            is_bare,
             max_task_bytes: options.max_task_bytes,
         };
         Ok(self.store.write(&task.id, Op::Restore(Box::new(restore))))

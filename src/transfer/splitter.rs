@@ -42,12 +42,22 @@ pub(super) struct Splitter {
     in_array: bool,
     skipped: usize,
     record: Record,
+    /// The refusal that made it lose its place, held until it is known how much was passed over.
+    lost: Option<Loss>,
+}
+
+struct Loss {
+    line: u64,
+    reason: String,
+    last_line: u64,
 }
 
 #[derive(Default)]
 struct Record {
     line: u64,
     text: Vec<u8>,
+    /// What `\u` escapes add to its length. The size of a task does not count that.
+    escape_bytes: usize,
     depth: usize,
     last_token: u8,
     refusal: Option<String>,
@@ -68,6 +78,7 @@ impl Splitter {
             in_array: false,
             skipped: 0,
             record: Record::default(),
+            lost: None,
         }
     }
 
@@ -97,6 +108,7 @@ impl Splitter {
         while matches!(self.state, State::InRecord | State::InString | State::AfterBackslash) {
             self.break_off("the record is cut short");
         }
+        self.report_loss();
         if self.in_array && !self.has_stopped() {
             self.refuse(self.line, "the array is cut short".to_owned());
         }
@@ -108,16 +120,25 @@ impl Splitter {
         match (self.state, byte) {
             (State::Stopped, _) => {}
             (State::Lost, _) if starts_line => {
+                self.report_loss();
                 self.state = State::Between;
                 return false;
             }
-            (State::Lost, _) => self.skipped += 1,
+            (State::Lost, _) => {
+                self.skipped += 1;
+                if let Some(loss) = self.lost.as_mut().filter(|_| !byte.is_ascii_whitespace()) {
+                    loss.last_line = self.line;
+                }
+            }
             (State::Between, _) => self.between(byte),
             (State::InString | State::AfterBackslash, b'\n' | b'\r') => {
                 self.break_off("the record is cut short in a string");
                 return false;
             }
             (State::InString | State::AfterBackslash, _) => {
+                if (self.state, byte) == (State::AfterBackslash, b'u') {
+                    self.record.escape_bytes += 5;
+                }
                 self.keep(&[byte]);
                 self.state = match (self.state, byte) {
                     (State::InString, b'\\') => State::AfterBackslash,
@@ -185,7 +206,7 @@ impl Splitter {
     fn keep(&mut self, bytes: &[u8]) {
         if self.record.refusal.is_some() {
             self.skipped += bytes.len();
-        } else if self.record.text.len() + bytes.len() > self.max_bytes {
+        } else if self.record.text.len() + bytes.len() > self.max_bytes + self.record.escape_bytes {
             self.record.give_up(format!("the record is longer than {} bytes", self.max_bytes));
         } else {
             self.record.text.extend_from_slice(bytes);
@@ -199,8 +220,7 @@ impl Splitter {
             return self.stop(&reason);
         }
         let Record { line, text, restart, .. } = std::mem::take(&mut self.record);
-        self.refuse(line, reason);
-        self.state = State::Lost;
+        (self.state, self.lost) = (State::Lost, Some(Loss { line, reason, last_line: line }));
         if let Some((offset, line)) = restart {
             // Line by line this time, so that no text is gone over more than twice.
             let (line_now, previous) = (self.line, self.previous);
@@ -216,7 +236,17 @@ impl Splitter {
         }
     }
 
+    fn report_loss(&mut self) {
+        if let Some(Loss { line, mut reason, last_line }) = self.lost.take() {
+            if last_line > line {
+                reason += &format!("; nothing was read from here through line {last_line}");
+            }
+            self.refuse(line, reason);
+        }
+    }
+
     fn stop(&mut self, reason: &str) {
+        self.report_loss();
         self.refuse(self.record.line, format!("{reason}; the rest of the input was not read"));
         (self.state, self.skipped) = (State::Stopped, 0);
     }

@@ -11,7 +11,7 @@ use super::op::{Known, Snapshot};
 use super::plan::{Halt, Plan, Rules, plan};
 use crate::db::rows::{Head, Mutation};
 use crate::db::sql::Statement;
-use crate::db::{Arg, Begin, Database, Fetch, Session};
+use crate::db::{Arg, Begin, Database, Fetch, Patience, Session};
 use crate::error::{DatabaseError, Error, Fault, Result};
 use crate::read;
 
@@ -29,9 +29,11 @@ pub(super) async fn commit(
     db: &Arc<Database>,
     jobs: &mut [Job],
     rules: Rules,
+    patience: &Patience,
 ) -> Result<Vec<String>> {
-    let mut session = db.writer().await?;
+    let mut session = db.writer().await?.with_patience(patience);
     if jobs.iter().all(|job| job.plan.is_some()) {
+        session.check_if_idle().await?;
         send(&mut session, jobs, &[]).await?;
         return Ok(Vec::new());
     }

@@ -12,6 +12,9 @@ use crate::read;
 /// A store far above its cap comes down to it by this many a commit.
 const MAX_EXTRA_EVICTIONS: i64 = 256;
 
+/// Rows read beyond those needed, in case some are damaged.
+const SPARE_VICTIMS: i64 = 8;
+
 pub(super) fn may_create(write: &Write) -> bool {
     matches!(write.op, Op::Create(_) | Op::Put(_))
 }
@@ -37,7 +40,8 @@ pub(super) async fn make_room(
         return Ok(Vec::new());
     }
 
-    let wanted = [Arg::Int(batch_size + (total - cap).clamp(0, MAX_EXTRA_EVICTIONS))];
+    let wanted =
+        [Arg::Int(batch_size + SPARE_VICTIMS + (total - cap).clamp(0, MAX_EXTRA_EVICTIONS))];
     let rows = session.fetch(Statement::LockEarliestEnded.into(), &wanted).await?;
     // A row that cannot be read is left for `verify` to name; it must not stop every create.
     let mut ended: Vec<_> = rows.iter().filter_map(|row| Head::decode(row).ok()).collect();

@@ -1,7 +1,8 @@
 //! Finding out whether a write whose answer was lost was committed, so that it is never applied twice.
 //!
 //! A lost write that is still on its way does no harm: it is conditional on a revision that its
-//! retry replaces.
+//! retry replaces. A delete leaves no trace, though, so what is deleted between a lost create (or
+//! push config) and its retry comes back.
 
 use crate::db::rows::{Head, Mutation};
 use crate::db::sql::Statement;

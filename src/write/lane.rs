@@ -11,7 +11,7 @@ use super::Shared;
 use super::batch::{self, BATCH_BYTES};
 use super::job::Job;
 use super::plan::{Plan, Rules};
-use crate::db::Backoff;
+use crate::db::{Backoff, Patience};
 use crate::error::{Error, Fault};
 use crate::lock;
 
@@ -23,11 +23,13 @@ pub(super) struct Lane {
     /// In order of arrival, which is the order that writes to one task keep.
     waiting: VecDeque<Job>,
     backoff: Backoff,
+    patience: Patience,
 }
 
 impl Lane {
     pub fn new(shared: Arc<Shared>, rules: Rules) -> Self {
-        Self { shared, rules, waiting: VecDeque::new(), backoff: Backoff::default() }
+        let patience = Patience::new(&shared.db.settings);
+        Self { shared, rules, waiting: VecDeque::new(), backoff: Backoff::default(), patience }
     }
 
     /// There is no timer: a batch is whatever arrived during the last commit.
@@ -88,13 +90,17 @@ impl Lane {
     }
 
     async fn commit(&mut self, mut jobs: Vec<Job>) {
-        match batch::commit(&self.shared.db, &mut jobs, self.rules).await {
+        let (db, started) = (&self.shared.db, Instant::now());
+        match batch::commit(db, &mut jobs, self.rules, &self.patience).await {
             Ok(evicted) => {
-                self.backoff = Backoff::default();
+                (self.backoff, self.patience) = (Backoff::default(), Patience::new(&db.settings));
                 evicted.iter().for_each(|id| self.shared.feed.changed(id, None, false));
                 self.answer(jobs);
             }
-            Err(error) => self.recover(jobs, error).await,
+            Err(error) => {
+                self.patience.after_failure(started);
+                self.recover(jobs, error).await;
+            }
         }
     }
 
@@ -151,7 +157,7 @@ impl Lane {
             }
         }
         // Writes that were never tried fail for the same reason, if their time runs out.
-        if matches!(fault, Fault::Lost | Fault::Busy) {
+        if matches!(fault, Fault::Lost | Fault::Standby | Fault::Busy) {
             self.waiting.iter_mut().for_each(|job| job.start_over(Some(cause)));
             tokio::time::sleep_until(self.backoff.next()).await;
         }

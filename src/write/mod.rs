@@ -99,13 +99,17 @@ impl Writer {
     /// Returns once the write is committed or refused, or the timeout has passed.
     pub async fn submit(&self, write: Write) -> Result<Outcome> {
         let known = lock(&self.shared.cache).get(&write.id);
-        self.submit_knowing(write, known).await
+        self.submit_knowing(write, known, Instant::now() + self.shared.db.settings.timeout).await
     }
 
     /// As [`Self::submit`], for a caller that has just read the task.
-    pub async fn submit_knowing(&self, write: Write, known: Option<Known>) -> Result<Outcome> {
+    pub async fn submit_knowing(
+        &self,
+        write: Write,
+        known: Option<Known>,
+        deadline: Instant,
+    ) -> Result<Outcome> {
         let timeout = self.shared.db.settings.timeout;
-        let deadline = Instant::now() + timeout;
         let (lane, rules) =
             &self.lanes[self.hasher.hash_one(&write.id) as usize % self.lanes.len()];
         if !is_key(&write.id) {
@@ -114,7 +118,9 @@ impl Writer {
         }
         let guess = self.guess(&write, known.as_ref(), *rules);
         let weight = guess.as_ref().map_or_else(|| write.weight(), |guess| Ok(guess.weight()))?;
-        let units = (weight / QUEUE_UNIT_BYTES + 1).min(self.room_units as usize) as u32;
+        // However large it is, it leaves room for the other lanes' writes.
+        let units =
+            (weight / QUEUE_UNIT_BYTES + 1).min(self.room_units.div_ceil(2) as usize) as u32;
         let room = tokio::time::timeout_at(deadline, self.room.clone().acquire_many_owned(units));
         let Ok(room) = room.await else {
             let full = DatabaseError::new(Fault::Busy, "the write queue is full");

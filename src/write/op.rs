@@ -120,6 +120,8 @@ pub(crate) struct Restore {
     pub ended_at: Option<i64>,
     pub push: Vec<PushRow>,
     pub replace: bool,
+    /// It came without a record, so a task that it replaces keeps its owner, times and push configs.
+    pub is_bare: bool,
     pub max_task_bytes: usize,
 }
 

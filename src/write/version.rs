@@ -80,16 +80,19 @@ impl Versioner<'_> {
         let (mut mutation, snapshot) = self.whole(before, restore.task.clone())?;
         check_size(None, &mutation.head, restore.max_task_bytes)?;
         let (head, now) = (&mut mutation.head, self.write.now);
-        head.owner.clone_from(&restore.owner);
-        head.version = restore.version.unwrap_or(head.version);
-        (head.folded_version, head.listed_version) = (head.version, head.version);
-        head.created_at = restore.created_at.unwrap_or(now);
-        head.updated_at = restore.updated_at.unwrap_or(now);
-        head.ended_at = head.state.is_terminal().then(|| restore.ended_at.unwrap_or(now));
+        if !restore.is_bare {
+            head.owner.clone_from(&restore.owner);
+            head.version = restore.version.unwrap_or(head.version);
+            (head.folded_version, head.listed_version) = (head.version, head.version);
+            head.created_at = restore.created_at.unwrap_or(now);
+            head.updated_at = restore.updated_at.unwrap_or(now);
+            head.ended_at = Some(restore.ended_at.unwrap_or(now));
+            mutation.push =
+                (before.is_some() || !restore.push.is_empty()).then(|| restore.push.clone());
+        }
+        head.ended_at = head.ended_at.filter(|_| head.state.is_terminal());
         (head.events_from, head.trim_version, head.trim_since) = (None, None, None);
         mutation.trim_through = before.map(|_| i64::MAX);
-        mutation.push =
-            (before.is_some() || !restore.push.is_empty()).then(|| restore.push.clone());
         Ok(Plan::applying(mutation, Some(snapshot)))
     }
 

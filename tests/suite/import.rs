@@ -16,6 +16,9 @@ on_both!(
     an_export_is_one_snapshot_of_a_live_database,
     a_backup_that_is_cut_anywhere_is_reported,
     existing_tasks_stay_unless_replaced_and_a_dry_run_agrees,
+    a_plain_task_replaces_only_the_task,
+    a_task_that_grows_when_it_is_escaped_still_imports,
+    lines_that_are_passed_over_are_named,
     files_as_people_save_them_import_alike,
     a_bad_record_is_named_and_the_rest_are_imported,
     an_endless_record_is_refused_without_being_read_whole,
@@ -108,6 +111,42 @@ async fn existing_tasks_stay_unless_replaced_and_a_dry_run_agrees(db: &Db) {
     assert_verifies(&store).await;
 }
 
+async fn a_plain_task_replaces_only_the_task(db: &Db) {
+    let store = db.store().await;
+    store.for_owner("ann").unwrap().put(completed("t").with_chunk("secret")).await.unwrap();
+    store.push_configs().save(push_config("t", "c")).await.unwrap();
+    let before = store.record("t").await.unwrap().unwrap();
+    let redacted = export(&store, ExportFormat::V1).await.replace("secret", "xxx");
+    let options = ImportOptions::new().replace(true);
+    assert_eq!(store.import(redacted.as_bytes(), &options, |_| {}).await.unwrap().replaced, 1);
+
+    let after = store.record("t").await.unwrap().unwrap();
+    assert_eq!(after.stored.task.chunks(), ["xxx"]);
+    assert_eq!(
+        (after.owner, after.created_at, after.ended_at),
+        (before.owner, before.created_at, before.ended_at)
+    );
+    assert_eq!(store.push_configs().for_task("t").await.unwrap(), [push_config("t", "c")]);
+    assert_verifies(&store).await;
+}
+
+async fn a_task_that_grows_when_it_is_escaped_still_imports(db: &Db) {
+    let store = db.store_with(StoreOptions::new().max_task_bytes(1 << 20)).await;
+    store.put(working("t").with_chunk(&"\u{7f}".repeat(1_000_000))).await.unwrap();
+    let report = import(&store, export(&store, ExportFormat::Backup).await).await;
+    assert_eq!((report.skipped, report.problems), (1, vec![]));
+}
+
+async fn lines_that_are_passed_over_are_named(db: &Db) {
+    let store = db.store().await;
+    let behind_a_banner = format!("Tasks:\n[\n  {}]\n", line("lost"));
+    for (input, created) in [(behind_a_banner.clone(), 0), (behind_a_banner + &line("t"), 1)] {
+        let report = import(&store, input).await;
+        assert_eq!((report.created, report.problem_count), (created, 1));
+        assert_mentions(&report.problems[0], "nothing was read from here through line 4");
+    }
+}
+
 async fn files_as_people_save_them_import_alike(db: &Db) {
     let store = db.store().await;
     let tasks = [working("a").at(1_772_355_600).with_chunk("é😀\n{"), completed("b")];
@@ -151,7 +190,11 @@ async fn files_as_people_save_them_import_alike(db: &Db) {
 
 async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
     let store = db.store_with(StoreOptions::new().max_task_bytes(1000)).await;
-    let bad: [(Vec<u8>, _); 7] = [
+    let bad: [(Vec<u8>, _); 8] = [
+        (
+            br#"{"id": "x", "status": {"message": {"content": [{"text": "hi"}]}}}"#.into(),
+            "status.message: has \"content\"",
+        ),
         (b"{\"id\": \"cut\", \"status\": {".into(), "cut short"),
         (b"not json".into(), "expected a JSON object"),
         (b"{\"id\": \"x\"}".into(), "task \"x\": status: is missing"),
@@ -170,7 +213,7 @@ async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
         [record, &b"\n"[..], line(&n.to_string()).as_bytes()].concat()
     });
     let report = import(&store, Vec::from_iter(input)).await;
-    assert_eq!((report.created, report.problem_count), (7, 7), "{report:?}");
+    assert_eq!((report.created, report.problem_count), (8, 8), "{report:?}");
     for (n, (problem, (_, cause))) in report.problems.iter().zip(bad).enumerate() {
         assert_eq!(problem.line, Some(2 * n as u64 + 1));
         assert_mentions(problem, cause);

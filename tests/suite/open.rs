@@ -123,6 +123,8 @@ async fn a_wrong_url_names_its_cause_and_not_its_password() {
         ("postgres://app:1/hunter2@127.0.0.1/db", "percent-encode"),
         ("postgres://app:1#hunter2@127.0.0.1/db", "percent-encode"),
         (&format!("postgres://app:hunter2@{closed}/db?sslmode=often"), "ssl_mode"),
+        (&format!("postgres://app:hunter2@{closed}/db?ssl=often"), "ssl_mode"),
+        (&format!("postgres://app:hunter2@{closed}/db?ssl=true"), "refused"),
         (&format!("postgres://app:hunter2@{closed}/db"), "refused"),
         ("sqlite:", "names no file"),
         ("sqlite:/no/such/folder/tasks.db", "unable to open"),

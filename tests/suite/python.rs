@@ -73,6 +73,8 @@ async fn the_store_can_share_pythons_database(db: &Db) {
     db.restore("python-sdk/python-1x").await;
     let sqlalchemy_url = db
         .url
+        .replace("/tasks.db", "/./tasks.db")
+        .replace("127.0.0.1", "localhost")
         .replace("sqlite:", "sqlite+aiosqlite:///")
         .replace("postgres:", "postgresql+asyncpg:");
     let store = db.store().await;

@@ -88,16 +88,21 @@ async fn a_query_that_cannot_be_answered_is_an_error(db: &Db) {
 
 async fn a_stream_meets_each_task_once_while_they_change(db: &Db) {
     let store = db.store_with(a2a_sql_store::StoreOptions::new().max_connections(1)).await;
-    let all: Vec<_> = (0..2100).map(|n| format!("{n:04}")).collect();
-    put_all(&store, all.iter().map(|id| working(id))).await;
-    let (mut stream, mut met) = (store.stream(&TaskQuery::new()), Vec::new());
-    while let Some(task) = stream.next().await {
-        met.push(task.unwrap().id);
-        if met.len() % 100 == 0 {
-            store.cancel(&all[2100 - met.len()]).await.unwrap();
+    let all: Vec<_> = (0..8300).map(|n| format!("{n:04}")).collect();
+    put_all(&store, all.iter().zip(0..).map(|(id, n)| working(id).at(n))).await;
+    // Few enough to be chosen in one statement, and too many.
+    for first in [8000, 0] {
+        let query =
+            TaskQuery::new().status_since(chrono::DateTime::from_timestamp(first, 0).unwrap());
+        let (mut stream, mut met) = (store.stream(&query), Vec::new());
+        while let Some(task) = stream.next().await {
+            met.push(task.unwrap().id);
+            if met.len() % 200 == 0 {
+                store.put(completed(&all[8300 - met.len()]).at(9999)).await.unwrap();
+            }
         }
+        assert_eq!(met, all[first as usize..]);
     }
-    assert_eq!(met, all);
 }
 
 async fn a_summary_needs_no_artifacts(db: &Db) {

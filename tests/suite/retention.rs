@@ -9,6 +9,7 @@ use futures::future::join_all;
 use crate::support::*;
 
 on_both!(
+    a_damaged_task_stops_no_create_and_no_prune,
     ages_run_on_the_stores_clock_and_a_dry_run_removes_nothing,
     replicas_prune_together_and_leave_no_row,
     the_cap_evicts_the_task_that_ended_first,
@@ -119,4 +120,17 @@ async fn the_sweeper_works_in_the_background_and_stops_with_the_store(db: &Db) {
         pause(200).await;
         assert!(plain.get("t").await.unwrap().is_some());
     }
+}
+
+async fn a_damaged_task_stops_no_create_and_no_prune(db: &Db) {
+    let store = db.store_with(StoreOptions::new().retention(Retention::new().max_tasks(2))).await;
+    store.put(completed("damaged")).await.unwrap();
+    store.put(completed("evicted")).await.unwrap();
+    db.execute("UPDATE a2a_tasks SET state = 'lost' WHERE id = 'damaged'").await;
+    store.put(working("idle")).await.unwrap();
+
+    let everything = Retention::new().ended_for(Duration::ZERO).idle_for(Duration::ZERO);
+    let pruned = store.prune(&everything).await;
+    assert!(matches!(pruned, Err(Error::Corrupt { id, .. }) if id == "damaged"));
+    assert_eq!(db.texts("SELECT id FROM a2a_tasks").await, ["damaged"]);
 }

@@ -14,6 +14,7 @@ on_both!(
     waiting_writes_share_a_commit,
     a_write_that_the_database_refuses_fails_alone,
     a_full_queue_makes_writers_wait,
+    one_large_write_leaves_room_in_the_queue,
     the_cache_keeps_to_its_size,
 );
 
@@ -110,6 +111,13 @@ async fn a_full_queue_makes_writers_wait(db: &Db) {
     while_blocked(db, writes, || store.stats().queued_bytes == 16 << 10).await;
     assert!(store.stats().largest_batch <= 8);
     assert_eq!(db.rows_in("a2a_tasks").await, 101);
+}
+
+async fn one_large_write_leaves_room_in_the_queue(db: &Db) {
+    let store = db.store_with(StoreOptions::new().write_queue_bytes(16 << 10)).await;
+    let writes = put_all(&store, [working("large").with_chunk(&"x".repeat(100_000)), working("t")]);
+    while_blocked(db, writes, || store.stats().queued_bytes == 10 << 10).await;
+    assert_eq!(db.rows_in("a2a_tasks").await, 2);
 }
 
 async fn the_cache_keeps_to_its_size(db: &Db) {

@@ -8,7 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use sqlx::migrate::Migrator;
-use sqlx::postgres::{PgConnectOptions, PgListener, PgPool, PgPoolOptions};
+use sqlx::postgres::{
+    PgConnectOptions, PgDatabaseError, PgListener, PgPool, PgPoolOptions, PgSeverity,
+};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, SqlStr};
 
 use super::driver::{Connection, Held, PoolSize, classify};
@@ -75,7 +77,7 @@ impl Driver for Postgres {
             Some(pool) => pool.acquire().await.map(Held::Borrowed),
             None => self.options.connect().await.map(Held::Own),
         };
-        Ok(Box::new(Link { held: held.map_err(failed)?, settings: self.settings.clone() }))
+        Ok(Box::new(Link { held: held.map_err(not_connected)?, settings: self.settings.clone() }))
     }
 
     async fn listen(&self) -> Result<BoxStream<'static, String>> {
@@ -186,16 +188,30 @@ impl Connection for Link {
     }
 }
 
+/// An error that ends the session says nothing of what it had committed, whatever its code.
 fn failed(error: sqlx::Error) -> Error {
-    classify(&error, |sqlstate| match sqlstate {
+    let reported = error.as_database_error().and_then(|it| it.try_downcast_ref());
+    match reported.map(PgDatabaseError::severity) {
+        Some(PgSeverity::Fatal | PgSeverity::Panic) => classify(&error, |_| Fault::Lost),
+        _ => classify(&error, fault_of),
+    }
+}
+
+fn not_connected(error: sqlx::Error) -> Error {
+    classify(&error, fault_of)
+}
+
+fn fault_of(sqlstate: &str) -> Fault {
+    match sqlstate {
         // Serialization failure, deadlock, lock timeout, statement timeout.
         "40001" | "40P01" | "55P03" | "57014" => Fault::Locked,
         // Too many connections.
         "53300" => Fault::Busy,
-        // Ended for idling, or left on a standby by a failover.
-        "25P03" | "25006" => Fault::Lost,
+        "25006" => Fault::Standby,
+        // Statement completion unknown.
+        "40003" => Fault::Lost,
         // Connection exceptions, and shutdowns.
         _ if sqlstate.starts_with("08") || sqlstate.starts_with("57P") => Fault::Lost,
         _ => Fault::Refused,
-    })
+    }
 }

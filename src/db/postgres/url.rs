@@ -42,7 +42,7 @@ pub(super) fn parse(text: &str) -> Result<PgConnectOptions> {
         return Err(invalid(&"it has a stray @ or #"));
     }
     let (known, ignored): (Vec<_>, Vec<_>) =
-        (url.query_pairs().into_owned()).partition(|(key, _)| {
+        url.query_pairs().into_owned().map(ssl_as_sslmode).partition(|(key, _)| {
             KNOWN_PARAMETERS.contains(&key.as_str()) || key.starts_with("options[")
         });
     for (parameter, _) in ignored {
@@ -50,4 +50,17 @@ pub(super) fn parse(text: &str) -> Result<PgConnectOptions> {
     }
     url.query_pairs_mut().clear().extend_pairs(known);
     PgConnectOptions::from_url(&url).map_err(|cause| invalid(&cause))
+}
+
+/// asyncpg and JDBC say `ssl`. Ignoring it would connect with less safety than was asked for.
+fn ssl_as_sslmode((key, value): (String, String)) -> (String, String) {
+    if key != "ssl" {
+        return (key, value);
+    }
+    let mode = match value.to_ascii_lowercase().as_str() {
+        "true" => "require".to_owned(),
+        "false" => "disable".to_owned(),
+        _ => value,
+    };
+    ("sslmode".to_owned(), mode)
 }

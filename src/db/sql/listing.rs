@@ -32,6 +32,7 @@ pub(crate) const END_OF_TIME: &str = "~";
 /// How to choose tasks that are then read by id.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Order<'a> {
+    Any,
     IdAfter(Option<&'a str>),
     #[cfg_attr(not(feature = "adk"), allow(dead_code))]
     OldestCreated,
@@ -102,18 +103,18 @@ impl<'a> Listing<'a> {
     /// The id and size of up to `limit` matches.
     pub fn keys(dialect: Dialect, filter: &'a Filter, order: Order<'a>, limit: i64) -> Self {
         Self::build(dialect, filter, |this| {
-            let (matches, order) = match order {
+            let keys = match order {
                 Order::IdAfter(after) => {
                     let id = if filter.drives_by_label() { "l.task_id" } else { "t.id" };
                     let past = if after.is_some() { ">" } else { ">=" };
                     let (scan, after) = (this.single_scan(), this.text(after.unwrap_or("")));
-                    (format!("{scan} AND {id} {past} {after}"), id)
+                    format!("SELECT t.id, t.size {scan} AND {id} {past} {after} ORDER BY {id}")
                 }
-                Order::OldestCreated => (this.single_scan(), "t.created_at, t.id"),
-                Order::LatestUpdated => (this.single_scan(), "t.updated_at DESC, t.id DESC"),
+                Order::Any => this.all_keys(),
+                Order::OldestCreated => this.all_keys() + " ORDER BY created_at, id",
+                Order::LatestUpdated => this.all_keys() + " ORDER BY updated_at DESC, id DESC",
             };
-            let limit = this.bind(Arg::Int(limit));
-            format!("SELECT t.id, t.size {matches} ORDER BY {order} LIMIT {limit}")
+            format!("{keys} LIMIT {}", this.bind(Arg::Int(limit)))
         })
     }
 
@@ -145,6 +146,15 @@ impl<'a> Listing<'a> {
 
     fn text(&mut self, text: &'a str) -> String {
         self.bind(Arg::Text(text))
+    }
+
+    fn all_keys(&mut self) -> String {
+        let scans =
+            if self.filter.narrows_by_state() { self.scans() } else { vec![self.single_scan()] };
+        let keys = scans
+            .iter()
+            .map(|scan| format!("SELECT t.id, t.size, t.created_at, t.updated_at {scan}"));
+        format!("SELECT id, size FROM ({}) scans", keys.collect::<Vec<_>>().join(" UNION ALL "))
     }
 
     fn total(&mut self) -> String {
@@ -235,6 +245,12 @@ enum Driving {
 }
 
 impl Filter {
+    /// Whether the indexes by state and by owner can pass over some tasks.
+    pub fn narrows_by_state(&self) -> bool {
+        self.drives_by_state()
+            && (self.owner.is_some() || !self.states.is_empty() || !self.since.is_empty())
+    }
+
     fn drives_by_label(&self) -> bool {
         self.context_id.is_none() && !self.labels.is_empty()
     }

@@ -45,6 +45,8 @@ macro_rules! statements {
 statements! {
     HasFormat,
     Format,
+    /// A text that is the same for one database, however its URL is spelled.
+    Identity,
     /// (id): its content.
     Task,
     /// (id): its content, then its head.
@@ -120,6 +122,13 @@ impl Statement {
                 "SELECT format, oldest_compatible FROM a2a_format ORDER BY format DESC LIMIT 1"
                     .into()
             }
+            Self::Identity => dialect
+                .pick(
+                    "SELECT file FROM pragma_database_list WHERE name = 'main'",
+                    "SELECT concat_ws(' ', date_part('epoch', pg_postmaster_start_time()), \
+                     current_database(), current_schema())",
+                )
+                .into(),
             Self::Task => format!("SELECT {content} {one_task}"),
             Self::TaskAndHead => format!("SELECT {content}, {head} {one_task}"),
             Self::Heads => format!("SELECT {head} FROM {wanted_tasks}"),

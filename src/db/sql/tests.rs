@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sqlx::{Column, Connection, Either, Executor, Statement as _, TypeInfo};
 
-use super::listing::{Detail, Filter, Listing, Position};
+use super::listing::{Detail, Filter, Listing, Order, Position};
 use super::*;
 use crate::db::{Arg, Fetch, postgres, sqlite};
 use crate::{SqlTaskStore, StoreOptions};
@@ -173,6 +173,21 @@ fn no_sqlite_statement_shows_a_parameter_to_the_planner() {
     let pages = list_shapes().into_iter().map(|(filter, _)| page(Dialect::Sqlite, &filter, true).0);
     for sql in reads.chain(writes).chain(pages) {
         assert!(sql.match_indices(['$', '?']).all(|(at, _)| sql[..at].ends_with('+')), "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn a_narrow_stream_chooses_its_tasks_by_index() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_store, mut connection) = sqlite_file(&folder).await;
+    for (filter, index) in list_shapes().into_iter().filter(|it| it.0.narrows_by_state()) {
+        let keys = Listing::keys(Dialect::Sqlite, &filter, Order::Any, 1);
+        let sql = Statements::new(Dialect::Sqlite).text(keys.sql());
+        let explain = AssertSqlSafe(format!("EXPLAIN QUERY PLAN {}", sql.as_str()));
+        let rows = sqlx::query(explain).fetch_all(&mut connection).await.unwrap();
+        let plan: Vec<String> = rows.iter().map(|row| sqlx::Row::get(row, 3)).collect();
+        assert!(plan.iter().any(|step| step.contains(index)), "{filter:?}: {plan:#?}");
+        assert!(plan.iter().all(|step| !step.starts_with("SCAN t")), "{filter:?}: {plan:#?}");
     }
 }
 

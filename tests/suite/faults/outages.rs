@@ -101,6 +101,9 @@ mod on_a_server {
         a_write_whose_reply_is_lost_is_applied_once,
         a_silent_server_ends_every_call_in_time,
         dead_idle_connections_fail_no_call,
+        a_dead_idle_connection_and_a_stale_cache_fail_no_write,
+        a_statement_that_is_slow_gets_longer_the_next_time,
+        a_read_only_server_serves_reads_and_says_that_nothing_was_written,
         a_locked_row_holds_up_only_its_own_task,
     );
 
@@ -108,7 +111,8 @@ mod on_a_server {
         let proxy = Proxy::start(&db.url).await;
         let options = StoreOptions::new().attempt_timeout(Duration::from_secs(1));
         let store = options.connect(&proxy.url).await.unwrap();
-        for mishap in [Mishap::CutRequest, Mishap::CutReply, Mishap::HangReply] {
+        for mishap in [Mishap::CutRequest, Mishap::CutReply, Mishap::HangReply, Mishap::PanicReply]
+        {
             let strike = |trigger| {
                 assert!(proxy.has_struck());
                 proxy.plan(mishap, trigger);
@@ -125,7 +129,7 @@ mod on_a_server {
             strike(WRITE);
             assert!(store.delete("t").await.unwrap());
         }
-        assert_eq!(store.stats().retries, 15);
+        assert_eq!(store.stats().retries, 20);
         assert_verifies(&store).await;
     }
 
@@ -136,12 +140,15 @@ mod on_a_server {
             options.connect_timeout(Duration::from_secs(2)).connect(&proxy.url).await.unwrap();
         store.put(working("t")).await.unwrap();
         proxy.set_down(true);
-        let calls =
-            async { tokio::join!(store.get("t"), store.put(completed("t")), store.health()) };
-        let (read, write, health) = soon(calls).await;
+        let (write, modify) = (store.put(completed("t")), store.modify("t", |_| {}));
+        let calls = async { tokio::join!(write, modify, store.get("t"), store.health()) };
+        let (write, modified, read, health) = soon(calls).await;
+        assert!(matches!(modified, Err(Error::Unavailable(_))), "{modified:?}");
         assert_eq!(code(read.clone()), INTERNAL_ERROR);
         assert_eq!(read.unwrap_err().message, "The task store is unavailable; try again later");
         assert!(matches!(write, Err(Error::OutcomeUnknown { .. })), "{write:?}");
+        let told = a2a::A2AError::from(write.unwrap_err()).message;
+        assert_mentions(told, "read the task before trying again");
         assert!(matches!(health, Err(Error::Unavailable(_))));
 
         proxy.set_down(false);
@@ -162,6 +169,43 @@ mod on_a_server {
                 _ => assert_eq!(store.status().await.unwrap().format, 1),
             }
         }
+    }
+
+    async fn a_dead_idle_connection_and_a_stale_cache_fail_no_write(db: &Db) {
+        let (store, other) = (db.store().await, db.store().await);
+        store.put(working("t")).await.unwrap();
+        for context in ["second", "third"] {
+            other.put(working("t").in_context(context)).await.unwrap();
+        }
+        db.terminate_backends("a2a-sql-store").await;
+        pause(1100).await;
+        assert_eq!(store.append_message("t", message("m")).await.unwrap(), 4);
+    }
+
+    async fn a_statement_that_is_slow_gets_longer_the_next_time(db: &Db) {
+        let proxy = Proxy::start(&db.url).await;
+        let options = StoreOptions::new().attempt_timeout(Duration::from_millis(40));
+        db.store().await;
+        let store = loop {
+            match options.clone().connect(&proxy.url).await {
+                Err(error) if error.is_transient() => {}
+                opened => break opened.unwrap(),
+            }
+        };
+        proxy.set_delay(60);
+        assert_eq!(store.put(working("t")).await.unwrap(), 1);
+        assert_eq!(stored(&store, "t").await, working("t"));
+    }
+
+    async fn a_read_only_server_serves_reads_and_says_that_nothing_was_written(db: &Db) {
+        db.store().await.put(working("t")).await.unwrap();
+        let mut url = url::Url::parse(&db.url).unwrap();
+        url.query_pairs_mut().append_pair("options[default_transaction_read_only]", "on");
+        let store = impatient().connect(url.as_str()).await.unwrap();
+        let error = store.put(working("new")).await.unwrap_err();
+        assert!(matches!(error, Error::Unavailable(_)), "{error:?}");
+        assert_mentions(error, "read-only");
+        assert_eq!(stored(&store, "t").await, working("t"));
     }
 
     async fn a_locked_row_holds_up_only_its_own_task(db: &Db) {

@@ -9,6 +9,9 @@ use url::Url;
 /// Starts each record in a batch of writes.
 pub const WRITE: &str = "(\"";
 
+/// An ErrorResponse, in Postgres's protocol.
+const PANIC: &[u8] = b"E\0\0\0\x2bSPANIC\0VPANIC\0C58030\0Mcould not fsync\0\0";
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mishap {
     /// The server never sees the request.
@@ -17,12 +20,15 @@ pub enum Mishap {
     CutReply,
     /// The server acts on the request, and the connection stays open and silent.
     HangReply,
+    /// The server acts on the request, and then dies with an error, as on a failed fsync.
+    PanicReply,
 }
 
 #[derive(Default)]
 struct State {
     planned: Option<(Mishap, &'static str)>,
     is_down: bool,
+    delay_ms: u64,
 }
 
 pub struct Proxy {
@@ -57,6 +63,11 @@ impl Proxy {
         self.state.lock().unwrap().planned.is_none()
     }
 
+    /// Holds back each request for this long.
+    pub fn set_delay(&self, milliseconds: u64) {
+        self.state.lock().unwrap().delay_ms = milliseconds;
+    }
+
     /// While it is down, every request goes unanswered.
     pub fn set_down(&self, is_down: bool) {
         self.state.lock().unwrap().is_down = is_down;
@@ -77,15 +88,18 @@ async fn relay(
         tokio::select! {
             read = client.read(&mut request) => {
                 let bytes = &request[..read?];
-                let is_down = {
+                let (is_down, delay_ms) = {
                     let mut state = state.lock().unwrap();
                     let text = String::from_utf8_lossy(bytes);
                     let struck = state.planned.take_if(|(_, trigger)| text.contains(*trigger));
                     mishap = mishap.or(struck.map(|(mishap, _)| mishap));
-                    state.is_down
+                    (state.is_down, state.delay_ms)
                 };
                 if bytes.is_empty() || mishap == Some(Mishap::CutRequest) {
                     return Ok(());
+                }
+                if delay_ms > 0 {
+                    super::pause(delay_ms).await;
                 }
                 if !is_down {
                     server.write_all(bytes).await?;
@@ -94,6 +108,7 @@ async fn relay(
             read = server.read(&mut reply) => match (read?, mishap) {
                 (0, _) | (_, Some(Mishap::CutReply)) => return Ok(()),
                 (_, Some(Mishap::HangReply)) => {}
+                (_, Some(Mishap::PanicReply)) => return client.write_all(PANIC).await,
                 (length, _) => client.write_all(&reply[..length]).await?,
             },
         }

@@ -1,0 +1,52 @@
+//! How long to wait for a try, and between tries.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Settings;
+use super::rows::random_id;
+use crate::error::{DatabaseError, Fault};
+
+/// The failure of a call that used up its time, with the last thing that went wrong.
+pub(crate) fn timed_out(limit: Duration, last_cause: Option<DatabaseError>) -> DatabaseError {
+    match last_cause {
+        Some(cause) => cause.with_context(format_args!("gave up after {limit:?}")),
+        None => DatabaseError::new(Fault::Lost, format!("no answer within {limit:?}")),
+    }
+}
+
+/// Pauses that double up to a second, with jitter so that replicas do not retry in step.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn next(&mut self) -> Instant {
+        let longest_ms = (2u64 << self.failures.min(9)).min(1000);
+        self.failures = self.failures.saturating_add(1);
+        let jitter_ms = random_id().unsigned_abs() % (longest_ms / 2);
+        Instant::now() + Duration::from_millis(longest_ms - jitter_ms)
+    }
+}
+
+/// How long a statement may go unanswered. It doubles once it has run out, so that a statement
+/// that is only slow gets through.
+pub(crate) struct Patience {
+    pub(super) limit: Duration,
+    longest: Duration,
+}
+
+impl Patience {
+    pub fn new(settings: &Settings) -> Self {
+        let limit = settings.attempt_timeout;
+        Self { limit, longest: limit.max(settings.timeout) }
+    }
+
+    pub fn after_failure(&mut self, started: Instant) {
+        if started.elapsed() >= self.limit {
+            self.limit = self.longest.min(self.limit * 2);
+        }
+    }
+}
