@@ -71,10 +71,17 @@ impl<P: FnMut(u64)> Source<'_, P> {
         let marker = |name| value.as_ref().ok().filter(|it| it.get("id").is_none())?.get(name);
         if let Some(version) = marker(backup::HEADER) {
             if *version != backup::VERSION {
-                return Err(Error::Invalid(format!(
-                    "this backup is not in format {}; upgrade a2a-sql-store to read it",
-                    backup::VERSION
-                )));
+                let reason = match version.as_u64().filter(|later| *later > backup::VERSION) {
+                    Some(later) => {
+                        format!(
+                            "this backup is in format {later}; upgrade a2a-sql-store to read it"
+                        )
+                    }
+                    None => {
+                        format!("line {line}: the backup's format is not a whole number from 1 up")
+                    }
+                };
+                return Err(Error::Invalid(reason));
             }
             self.end_backup(None);
             self.in_backup = Some(0);

@@ -90,6 +90,8 @@ async fn a_backup_that_is_cut_anywhere_is_reported(db: &Db) {
     assert_mentions(&report.problems[0], "should hold 2 tasks, and holds 1");
     let later = store.import(&b"{\"a2aStoreBackup\":999}"[..], &dry_run, |_| {}).await;
     assert_mentions(later.unwrap_err(), "upgrade");
+    let mangled = store.import(&b"{\"a2aStoreBackup\":\"1\"}"[..], &dry_run, |_| {}).await;
+    assert_mentions(mangled.unwrap_err(), "not a whole number");
 }
 
 async fn existing_tasks_stay_unless_replaced_and_a_dry_run_agrees(db: &Db) {
