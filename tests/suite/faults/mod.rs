@@ -175,16 +175,18 @@ async fn own_server_crashes_and_restarts() {
 #[ignore = "needs Postgres: run scripts/test"]
 async fn own_server_loses_relaxed_writes_and_only_those() {
     let server = OwnServer::new("-c synchronous_commit=off -c wal_writer_delay=10s");
-    for relaxed in [false, true] {
+    let losses = async |relaxed| {
         server.db.store().await;
         server.db.execute("DELETE FROM a2a_tasks").await;
         let run = Run::start(&server.db, Writer { relaxed, ..Writer::on(&server.db.url) }).await;
         let log = run.stop().await;
         server.crash();
         server.restart();
-        let findings = check(&server.db.store().await, &log).await;
-        assert_eq!(findings.is_empty(), !relaxed, "{findings:?}");
-    }
+        check(&server.db.store().await, &log).await
+    };
+    assert_eq!(losses(false).await, [""; 0]);
+    // The server may happen to flush just before it crashes.
+    eventually("a relaxed write is lost", async || !losses(true).await.is_empty()).await;
 }
 
 mod on_a_server {
