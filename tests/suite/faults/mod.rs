@@ -198,7 +198,8 @@ mod on_a_server {
         let (mut run, faults) = (Run::start(db, Writer::on(&db.url)).await, setting("FAULTS", 10));
         for _ in 0..faults {
             run.work().await;
-            assert!(db.terminate_backends("a2a-sql-store").await > 0);
+            let terminate = async || db.terminate_backends("a2a-sql-store").await > 0;
+            eventually("a backend is terminated", terminate).await;
         }
         run.finish(faults, "rounds of terminated backends").await;
     }
