@@ -22,7 +22,7 @@ use crate::db::sql::listing::Order;
 use crate::json::reader::{self, Read};
 use crate::json::timestamp;
 use crate::read::{self, Stored};
-use crate::write::{Op, Restore};
+use crate::write::{Op, Provenance, Restore};
 use crate::{Error, Result, SqlTaskStore, TaskQuery};
 
 /// A task written through either SDK is readable through the other. `metadata["adk.owner"]` is
@@ -122,13 +122,13 @@ impl SqlTaskStore {
         Ok(Restore {
             push: push.collect::<Result<_>>()?,
             task: Arc::new(task),
-            owner,
-            version: None,
-            created_at: Some(clock::nanos(entry.created_at)?),
-            updated_at: Some(clock::nanos(entry.updated_at)?),
-            ended_at: None,
+            provenance: Some(Provenance {
+                owner,
+                created_at: Some(clock::nanos(entry.created_at)?),
+                updated_at: Some(clock::nanos(entry.updated_at)?),
+                ..Provenance::default()
+            }),
             replace: true,
-            is_bare: false,
             max_task_bytes: TASK_BYTES_CEILING,
         })
     }

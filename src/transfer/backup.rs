@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::json::reader::{self, Fields, Read, flaw};
 use crate::read::Stored;
 use crate::store::Vault;
+use crate::write::Provenance;
 
 pub(super) const VERSION: u64 = 1;
 pub(super) const HEADER: &str = "a2aStoreBackup";
@@ -23,13 +24,8 @@ const MAX_TASK_VERSION: i64 = 1 << 62;
 /// A task with all that a backup keeps of it. A bare one has none of the rest.
 pub(super) struct Record {
     pub task: Arc<Task>,
-    pub owner: Option<String>,
-    pub version: Option<i64>,
-    pub created_at: Option<i64>,
-    pub updated_at: Option<i64>,
-    pub ended_at: Option<i64>,
+    pub provenance: Option<Provenance>,
     pub push: Vec<Push>,
-    pub is_bare: bool,
 }
 
 pub(super) enum Push {
@@ -40,16 +36,11 @@ pub(super) enum Push {
 
 impl Record {
     pub fn bare(task: Task) -> Self {
-        Self {
-            task: Arc::new(task),
-            owner: None,
-            version: None,
-            created_at: None,
-            updated_at: None,
-            ended_at: None,
-            push: Vec::new(),
-            is_bare: true,
-        }
+        Self { task: Arc::new(task), provenance: None, push: Vec::new() }
+    }
+
+    pub fn owner(&self) -> Option<&str> {
+        self.provenance.as_ref()?.owner.as_deref()
     }
 
     pub fn stored(Stored { head, task }: Stored, push: Vec<PushRow>) -> Result<Self> {
@@ -60,13 +51,14 @@ impl Record {
         });
         Ok(Self {
             task: Arc::new(task),
-            owner,
-            version: Some(version),
-            created_at: Some(created_at),
-            updated_at: Some(updated_at),
-            ended_at,
+            provenance: Some(Provenance {
+                owner,
+                version: Some(version),
+                created_at: Some(created_at),
+                updated_at: Some(updated_at),
+                ended_at,
+            }),
             push: push.collect::<Result<_>>()?,
-            is_bare: false,
         })
     }
 
@@ -83,13 +75,15 @@ impl Record {
                 json!({"id": id, "keyId": row.key_id, "sealed": row.config})
             }
         });
+        let unknown = Provenance::default();
+        let known = self.provenance.as_ref().unwrap_or(&unknown);
         json!({
             "task": *self.task,
-            "owner": self.owner,
-            "version": self.version,
-            "createdAt": time(self.created_at),
-            "updatedAt": time(self.updated_at),
-            "endedAt": time(self.ended_at),
+            "owner": known.owner,
+            "version": known.version,
+            "createdAt": time(known.created_at),
+            "updatedAt": time(known.updated_at),
+            "endedAt": time(known.ended_at),
             "pushConfigs": push.collect::<Value>(),
         })
     }
@@ -104,13 +98,14 @@ impl Record {
         };
         Ok(Self {
             task: Arc::new(fields.required("task", reader::task)?),
-            owner: fields.optional("owner", reader::string)?,
-            version: Some(fields.required("version", version)?),
-            created_at: Some(fields.required("createdAt", nanos)?),
-            updated_at: Some(fields.required("updatedAt", nanos)?),
-            ended_at: fields.optional("endedAt", nanos)?,
+            provenance: Some(Provenance {
+                owner: fields.optional("owner", reader::string)?,
+                version: Some(fields.required("version", version)?),
+                created_at: Some(fields.required("createdAt", nanos)?),
+                updated_at: Some(fields.required("updatedAt", nanos)?),
+                ended_at: fields.optional("endedAt", nanos)?,
+            }),
             push: fields.optional("pushConfigs", reader::list(push))?.unwrap_or_default(),
-            is_bare: false,
         })
     }
 }

@@ -12,6 +12,7 @@ use crate::db::sql::python::{self, JSON_COLUMNS, Table};
 use crate::db::{Arg, Dialect, Fetch, Row, Session};
 use crate::error::{Error, Result};
 use crate::json::reader;
+use crate::write::Provenance;
 
 const KEYS_PER_FETCH: i64 = 512;
 const GROUP_BYTES: i64 = 2 << 20;
@@ -171,11 +172,8 @@ fn record(row: &Row) -> Result<Record> {
             task[column] = value;
         }
     }
-    Ok(Record {
-        owner: owner(row)?.map(String::from),
-        is_bare: false,
-        ..Record::bare(reader::task(task)?)
-    })
+    let provenance = Provenance { owner: owner(row)?.map(String::from), ..Provenance::default() };
+    Ok(Record { provenance: Some(provenance), ..Record::bare(reader::task(task)?) })
 }
 
 fn owner(row: &Row) -> Result<Option<&str>> {
@@ -184,7 +182,7 @@ fn owner(row: &Row) -> Result<Option<&str>> {
 
 fn push_config(row: &Row, task: &Record) -> Result<Push> {
     let refused = |reason: &str| Error::Invalid(reason.to_owned());
-    if owner(row)?.zip(task.owner.as_deref()).is_some_and(|(own, tasks)| own != tasks) {
+    if owner(row)?.zip(task.owner()).is_some_and(|(own, tasks)| own != tasks) {
         return Err(refused("it belongs to another owner than its task"));
     }
     let digits = row.text(3)?.as_bytes().chunks(2);

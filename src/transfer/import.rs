@@ -162,9 +162,8 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
     }
 
     fn write_of(&self, record: Record) -> Result<Write> {
-        let Record { task, owner, version, created_at, updated_at, ended_at, push, is_bare } =
-            record;
-        owner.as_deref().map(check_owner).transpose()?;
+        record.owner().map(check_owner).transpose()?;
+        let Record { task, provenance, push } = record;
         let options = &self.store.shared.options;
         let push = push.into_iter().map(|push| match push {
             Push::Plain(config) => options.vault.seal(&task.id, &config),
@@ -173,13 +172,8 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
         let restore = Restore {
             push: push.collect::<Result<_>>()?,
             task: task.clone(),
-            owner,
-            version,
-            created_at,
-            updated_at,
-            ended_at,
+            provenance,
             replace: self.options.replace,
-            is_bare,
             max_task_bytes: options.max_task_bytes,
         };
         Ok(self.store.write(&task.id, Op::Restore(Box::new(restore))))

@@ -24,7 +24,7 @@ use self::cache::Cache;
 use self::job::Job;
 use self::lane::Lane;
 pub(crate) use self::op::{
-    Edit, Expect, Known, Lease, Op, Outcome, PushEdit, Restore, Snapshot, Write,
+    Edit, Expect, Known, Lease, Op, Outcome, Provenance, PushEdit, Restore, Snapshot, Write,
 };
 pub(crate) use self::plan::is_interrupted;
 use self::plan::{Halt, Plan, Rules, plan};

@@ -113,16 +113,21 @@ pub(crate) enum Edit {
 /// A task with its record, from an import or from ADK. It is outside the cap and the terminal guard.
 pub(crate) struct Restore {
     pub task: Arc<Task>,
+    /// With none, a task that it replaces keeps its owner, times and push configs.
+    pub provenance: Option<Provenance>,
+    pub push: Vec<PushRow>,
+    pub replace: bool,
+    pub max_task_bytes: usize,
+}
+
+/// What a source knows of a task besides its content.
+#[derive(Default)]
+pub(crate) struct Provenance {
     pub owner: Option<String>,
     pub version: Option<i64>,
     pub created_at: Option<i64>,
     pub updated_at: Option<i64>,
     pub ended_at: Option<i64>,
-    pub push: Vec<PushRow>,
-    pub replace: bool,
-    /// It came without a record, so a task that it replaces keeps its owner, times and push configs.
-    pub is_bare: bool,
-    pub max_task_bytes: usize,
 }
 
 /// Each can be repeated without harm.

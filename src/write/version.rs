@@ -80,13 +80,13 @@ impl Versioner<'_> {
         let (mut mutation, snapshot) = self.whole(before, restore.task.clone())?;
         check_size(None, &mutation.head, restore.max_task_bytes)?;
         let (head, now) = (&mut mutation.head, self.write.now);
-        if !restore.is_bare {
-            head.owner.clone_from(&restore.owner);
-            head.version = restore.version.unwrap_or(head.version);
+        if let Some(given) = &restore.provenance {
+            head.owner.clone_from(&given.owner);
+            head.version = given.version.unwrap_or(head.version);
             (head.folded_version, head.listed_version) = (head.version, head.version);
-            head.created_at = restore.created_at.unwrap_or(now);
-            head.updated_at = restore.updated_at.unwrap_or(now);
-            head.ended_at = Some(restore.ended_at.unwrap_or(now));
+            head.created_at = given.created_at.unwrap_or(now);
+            head.updated_at = given.updated_at.unwrap_or(now);
+            head.ended_at = Some(given.ended_at.unwrap_or(now));
             mutation.push =
                 (before.is_some() || !restore.push.is_empty()).then(|| restore.push.clone());
         }
