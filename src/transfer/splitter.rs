@@ -12,6 +12,9 @@ const MAX_DEPTH: usize = 128;
 /// How much text that is already refused is passed over, looking for the next record.
 const MAX_SKIPPED_BYTES: usize = 256 << 20;
 
+/// A `\u` escape takes up to this many bytes more than its character.
+const ESCAPE_EXCESS: usize = 5;
+
 const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
 const DOS_END_OF_FILE: u8 = 0x1a;
 
@@ -56,8 +59,8 @@ struct Loss {
 struct Record {
     line: u64,
     text: Vec<u8>,
-    /// What `\u` escapes add to its length. The size of a task does not count that.
-    escape_bytes: usize,
+    /// How many `\u` escapes it has, each of which may be one byte of its task.
+    escapes: usize,
     depth: usize,
     last_token: u8,
     refusal: Option<String>,
@@ -137,7 +140,7 @@ impl Splitter {
             }
             (State::InString | State::AfterBackslash, _) => {
                 if (self.state, byte) == (State::AfterBackslash, b'u') {
-                    self.record.escape_bytes += 5;
+                    self.record.escapes += 1;
                 }
                 self.keep(&[byte]);
                 self.state = match (self.state, byte) {
@@ -204,9 +207,10 @@ impl Splitter {
     }
 
     fn keep(&mut self, bytes: &[u8]) {
+        let room = self.max_bytes + ESCAPE_EXCESS * self.record.escapes.min(self.max_bytes);
         if self.record.refusal.is_some() {
             self.skipped += bytes.len();
-        } else if self.record.text.len() + bytes.len() > self.max_bytes + self.record.escape_bytes {
+        } else if self.record.text.len() + bytes.len() > room {
             self.record.give_up(format!("the record is longer than {} bytes", self.max_bytes));
         } else {
             self.record.text.extend_from_slice(bytes);

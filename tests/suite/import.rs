@@ -192,7 +192,8 @@ async fn files_as_people_save_them_import_alike(db: &Db) {
 
 async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
     let store = db.store_with(StoreOptions::new().max_task_bytes(1000)).await;
-    let bad: [(Vec<u8>, _); 8] = [
+    let bad: [(Vec<u8>, _); 9] = [
+        (format!("{{\"id\": \"{}\"}}", "\\u".repeat(13 << 20)).into(), "longer than"),
         (
             br#"{"id": "x", "status": {"message": {"content": [{"text": "hi"}]}}}"#.into(),
             "status.message: has \"content\"",
@@ -215,7 +216,7 @@ async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
         [record, &b"\n"[..], line(&n.to_string()).as_bytes()].concat()
     });
     let report = import(&store, Vec::from_iter(input)).await;
-    assert_eq!((report.created, report.problem_count), (8, 8), "{report:?}");
+    assert_eq!((report.created, report.problem_count), (9, 9), "{report:?}");
     for (n, (problem, (_, cause))) in report.problems.iter().zip(bad).enumerate() {
         assert_eq!(problem.line, Some(2 * n as u64 + 1));
         assert_mentions(problem, cause);
