@@ -132,7 +132,22 @@ impl<F: Fetch> Fetch for &mut F {
 #[async_trait]
 impl Fetch for &Arc<Database> {
     async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
-        let db = *self;
+        Retrying { db: self, deadline: Instant::now() + self.settings.timeout }
+            .fetch(sql, args)
+            .await
+    }
+}
+
+/// The pool, for a call whose statements share one deadline.
+pub(crate) struct Retrying<'a> {
+    pub db: &'a Arc<Database>,
+    pub deadline: Instant,
+}
+
+#[async_trait]
+impl Fetch for Retrying<'_> {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        let db = self.db;
         let mut last_cause = None;
         let attempts = async {
             let (mut backoff, mut patience) = (Backoff::default(), Patience::new(&db.settings));
@@ -149,7 +164,7 @@ impl Fetch for &Arc<Database> {
                 tokio::time::sleep_until(backoff.next()).await;
             }
         };
-        match tokio::time::timeout(db.settings.timeout, attempts).await {
+        match tokio::time::timeout_at(self.deadline, attempts).await {
             Ok(done) => done,
             Err(_) => Err(timed_out(db.settings.timeout, last_cause).into()),
         }

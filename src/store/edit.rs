@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 use super::SqlTaskStore;
 use crate::content::clock;
-use crate::db::{Backoff, timed_out};
+use crate::db::{Backoff, Retrying, timed_out};
 use crate::error::{ConflictReason, Error, Result};
-use crate::read::Stored;
+use crate::read::{self, Stored};
 use crate::write::{Edit, Expect, Known, Op, Snapshot, Write};
 
 /// A task with what the store knows about it.
@@ -130,9 +130,9 @@ impl SqlTaskStore {
         change: impl FnOnce(&mut Task),
         deadline: Instant,
     ) -> Result<StoredTask> {
-        let read = tokio::time::timeout_at(deadline, self.read(id)).await;
-        let read = read.map_err(|_| timed_out(self.db().settings.timeout, None))?;
-        let Stored { head, task: old } = read?.ok_or_else(|| Error::not_found(id))?;
+        let read = read::stored(Retrying { db: self.db(), deadline }, id, self.owner());
+        let Stored { head, task: old } =
+            self.traced("get", read).await?.ok_or_else(|| Error::not_found(id))?;
         let mut task = old.clone();
         change(&mut task);
         if task.id != id {

@@ -144,6 +144,7 @@ mod on_a_server {
         let calls = async { tokio::join!(write, modify, store.get("t"), store.health()) };
         let (write, modified, read, health) = soon(calls).await;
         assert!(matches!(modified, Err(Error::Unavailable(_))), "{modified:?}");
+        assert_mentions(modified.unwrap_err(), "gave up after 3s: ");
         assert_eq!(code(read.clone()), INTERNAL_ERROR);
         assert_eq!(read.unwrap_err().message, "The task store is unavailable; try again later");
         assert!(matches!(write, Err(Error::OutcomeUnknown { .. })), "{write:?}");
