@@ -217,6 +217,16 @@ impl StoreOptions {
         Ok(migrations)
     }
 
+    /// Every migration for the kind of database that `url` names, as SQL for a DBA to run. It
+    /// honours [`Self::schema`], and does not connect.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if `url` is neither a SQLite nor a Postgres URL.
+    pub fn migration_script(&self, url: &str) -> Result<String> {
+        db::migration_script(url, self.settings.schema.as_deref())
+    }
+
     /// These limits, for a database that must be left exactly as it is.
     pub(crate) fn for_reading(&self) -> Self {
         let mut options = self.clone().migrate(false).retention(Retention::new());

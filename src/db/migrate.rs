@@ -6,7 +6,7 @@ use sqlx::SqlSafeStr;
 use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
 use tokio::time::Instant;
 
-use super::sql::Statement;
+use super::sql::{Statement, quoted};
 use super::{Backoff, Database, Dialect, Fetch, Row, Session};
 use crate::error::{Error, Fault, Result};
 
@@ -38,6 +38,19 @@ impl Migration {
     pub fn all(url: &str) -> Result<Vec<Self>> {
         super::url::dialect(url).map(migrations)
     }
+}
+
+/// Every migration as SQL to run by hand, each in a transaction.
+pub(crate) fn script(url: &str, schema: Option<&str>) -> Result<String> {
+    let dialect = super::url::dialect(url)?;
+    let enter = schema.filter(|_| dialect == Dialect::Postgres).map(quoted).map(|name| {
+        format!("CREATE SCHEMA IF NOT EXISTS {name};\nSET LOCAL search_path = {name};\n")
+    });
+    let enter = enter.unwrap_or_default();
+    Ok(migrations(dialect)
+        .iter()
+        .map(|step| format!("BEGIN;\n{enter}{}COMMIT;\n", step.sql))
+        .collect())
 }
 
 fn migrations(dialect: Dialect) -> Vec<Migration> {

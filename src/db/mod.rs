@@ -21,6 +21,7 @@ use tokio::time::Instant;
 
 pub(crate) use self::driver::{Arg, Begin, Dialect, Driver, Row, Settings};
 pub use self::migrate::Migration;
+pub(crate) use self::migrate::script as migration_script;
 use self::pool::Pool;
 pub(crate) use self::retry::{Backoff, Patience, timed_out};
 pub(crate) use self::session::Session;

@@ -1,6 +1,6 @@
 //! Commands on the database as a whole.
 
-use a2a_sql_store::{Migration, Retention, SqlTaskStore, TaskQuery};
+use a2a_sql_store::{Retention, SqlTaskStore, TaskQuery};
 use indicatif::HumanBytes;
 use serde_json::{Map, json};
 
@@ -11,16 +11,7 @@ use crate::terminal::{self, counted, print, print_either};
 pub async fn migrate(global: &Global, migrate: &Migrate) -> Outcome {
     let (url, options) = (global.url()?, global.options()?);
     if migrate.sql {
-        let mut begin = "BEGIN;\n".to_owned();
-        let is_postgres = url.to_ascii_lowercase().starts_with("postgres");
-        if let Some(schema) = global.schema.as_ref().filter(|_| is_postgres) {
-            let name = format!("\"{}\"", schema.replace('"', "\"\""));
-            begin +=
-                &format!("CREATE SCHEMA IF NOT EXISTS {name};\nSET LOCAL search_path = {name};\n");
-        }
-        return Migration::all(url)?
-            .iter()
-            .try_for_each(|step| print(format_args!("{begin}{}COMMIT;", step.sql)));
+        return print(options.migration_script(url)?.trim_end());
     }
     let pending = options.pending_migrations(url).await?;
     if !migrate.dry_run {
