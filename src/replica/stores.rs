@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use a2a::{
-    A2AError, ListTasksRequest, ListTasksResponse, StreamResponse, Task, TaskPushNotificationConfig,
-};
+use a2a::{A2AError, ListTasksRequest, ListTasksResponse, Task, TaskPushNotificationConfig};
 use a2a_server::task_store::TaskVersion;
 use a2a_server::{PushConfigStore, TaskStore};
 use async_trait::async_trait;
@@ -16,6 +14,7 @@ use super::Replica;
 use super::request::{Kind, Request, Sending};
 use super::turn::{Turn, already_running};
 use crate::db::Backoff;
+use crate::store::status_of;
 use crate::write::{Expect, Op, Write, is_interrupted};
 use crate::{ConflictReason, Error, SqlTaskStore};
 
@@ -77,22 +76,15 @@ impl Stores {
             false => None,
         };
         // The SDK fails the task when it refuses an event, and subscribers must not get that event.
-        let event =
-            turn.take_event().filter(|event| settled.is_none() || sets_status_of(event, &task));
+        let event = turn
+            .take_event()
+            .filter(|event| settled.is_none() || status_of(event) == Some(&task.status));
         let write = self.0.store.write_task(task, |task| Op::Update(task, Expect::Any));
         let outcome = self.0.write_as(&turn, "update", Write { event, ..write }).await?;
         if let Some(mut settled) = settled {
             *settled = true;
         }
         Ok(outcome.version())
-    }
-}
-
-fn sets_status_of(event: &StreamResponse, task: &Task) -> bool {
-    match event {
-        StreamResponse::Task(snapshot) => snapshot.status == task.status,
-        StreamResponse::StatusUpdate(update) => update.status == task.status,
-        StreamResponse::ArtifactUpdate(_) | StreamResponse::Message(_) => false,
     }
 }
 

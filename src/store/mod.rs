@@ -30,7 +30,7 @@ pub use self::query::TaskQuery;
 pub use self::retention::{PruneReport, Retention};
 pub(crate) use self::vault::Vault;
 pub use self::verify::{Problem, VerifyReport};
-pub(crate) use self::watch::is_last_event;
+pub(crate) use self::watch::{is_last_event, status_of};
 use crate::StoreOptions;
 use crate::content::limits::check_owner;
 use crate::db::Database;

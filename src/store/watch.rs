@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use a2a::StreamResponse;
+use a2a::{StreamResponse, TaskStatus};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
@@ -120,10 +120,14 @@ impl Follower {
 
 /// A terminal state ends a stream, and so does a bare message, which is a whole answer.
 pub(crate) fn is_last_event(event: &StreamResponse) -> bool {
+    matches!(event, StreamResponse::Message(_))
+        || status_of(event).is_some_and(|status| status.state.is_terminal())
+}
+
+pub(crate) fn status_of(event: &StreamResponse) -> Option<&TaskStatus> {
     match event {
-        StreamResponse::Task(task) => task.status.state.is_terminal(),
-        StreamResponse::StatusUpdate(update) => update.status.state.is_terminal(),
-        StreamResponse::Message(_) => true,
-        StreamResponse::ArtifactUpdate(_) => false,
+        StreamResponse::Task(task) => Some(&task.status),
+        StreamResponse::StatusUpdate(update) => Some(&update.status),
+        StreamResponse::ArtifactUpdate(_) | StreamResponse::Message(_) => None,
     }
 }

@@ -43,10 +43,11 @@ pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcom
         Err(error) => return Err(error.into()),
     };
     // A pipe or a device may be standard output itself, where a summary would spoil the export.
-    if output.temporary.is_none() {
+    let Some(temporary) = &output.temporary else {
         return Ok(());
-    }
-    output.put_in_place().await.map_err(|cause| at(path, &cause))?;
+    };
+    put_in_place(&output.file, temporary, &output.path).await.map_err(|cause| at(path, &cause))?;
+    output.temporary = None;
     drop(bar);
     let text = format!("Exported {} to {}", counted(tasks, "task"), safe(&path.to_string_lossy()));
     print_either(json, json!({"tasks": tasks}), text)
@@ -100,20 +101,16 @@ impl Output {
         let file = options.write(true).create_new(true).open(&temporary).await?;
         Ok(Self { file, path, temporary: Some(temporary) })
     }
+}
 
-    async fn put_in_place(&mut self) -> io::Result<()> {
-        let Some(temporary) = &self.temporary else {
-            return Ok(());
-        };
-        self.file.sync_all().await?;
-        fs::rename(temporary, &self.path).await?;
-        self.temporary = None;
-        #[cfg(unix)]
-        if let Some(folder) = std::path::absolute(&self.path)?.parent() {
-            File::open(folder).await?.sync_all().await?;
-        }
-        Ok(())
+async fn put_in_place(file: &File, temporary: &Path, path: &Path) -> io::Result<()> {
+    file.sync_all().await?;
+    fs::rename(temporary, path).await?;
+    #[cfg(unix)]
+    if let Some(folder) = std::path::absolute(path)?.parent() {
+        File::open(folder).await?.sync_all().await?;
     }
+    Ok(())
 }
 
 impl Drop for Output {
