@@ -90,18 +90,20 @@ async fn a_stream_meets_each_task_once_while_they_change(db: &Db) {
     let store = db.store_with(a2a_sql_store::StoreOptions::new().max_connections(1)).await;
     let all: Vec<_> = (0..8300).map(|n| format!("{n:04}")).collect();
     put_all(&store, all.iter().zip(0..).map(|(id, n)| working(id).at(n))).await;
-    // Few enough to be chosen in one statement, and too many.
-    for first in [8000, 0] {
-        let query =
-            TaskQuery::new().status_since(chrono::DateTime::from_timestamp(first, 0).unwrap());
+    let since =
+        |time| TaskQuery::new().status_since(chrono::DateTime::from_timestamp(time, 0).unwrap());
+    // Few enough to be chosen in one statement, too many, and no filter.
+    for (query, first, later) in
+        [(since(8000), 8000, 9001), (since(0), 0, 9002), (TaskQuery::new(), 0, 9003)]
+    {
         let (mut stream, mut met) = (store.stream(&query), Vec::new());
         while let Some(task) = stream.next().await {
             met.push(task.unwrap().id);
             if met.len() % 200 == 0 {
-                store.put(completed(&all[8300 - met.len()]).at(9999)).await.unwrap();
+                store.put(completed(&all[8300 - met.len()]).at(later)).await.unwrap();
             }
         }
-        assert_eq!(met, all[first as usize..]);
+        assert_eq!(met, all[first..]);
     }
 }
 

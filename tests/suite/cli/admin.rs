@@ -30,9 +30,9 @@ async fn only_migrate_and_import_make_a_database(db: &Db) {
 }
 
 async fn the_printed_sql_makes_a_working_database(db: &Db) {
-    for schema in ["public", "Other \"one\""] {
-        db.execute(&succeed(db, &["migrate", "--sql", "--schema", schema]).await).await;
-        assert_eq!(as_json(db, &["status", "--schema", schema]).await[0]["tasks"], 0);
+    for schema in [&[][..], &["--schema", "public"], &["--schema", "Other \"one\""]] {
+        db.execute(&succeed(db, &[&["migrate", "--sql"], schema].concat()).await).await;
+        assert_eq!(as_json(db, &[&["status"], schema].concat()).await[0]["tasks"], 0);
     }
     assert_eq!(db.store().await.put(working("t")).await.unwrap(), 1);
 }
