@@ -204,9 +204,9 @@ impl StoreOptions {
         let format = match db::url::driver(url, &settings).await {
             Ok(driver) => {
                 let db = Database::new(driver, settings);
-                let format = db.format().await;
+                let format = db.format_on_opening().await;
                 db.close().await;
-                format.map_err(|error| db.cannot_open(error))?
+                format?
             }
             // There is no such SQLite file yet.
             Err(Error::Schema(_)) => 0,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use sqlx::SqlSafeStr;
 use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
-use tokio::time::Instant;
 
+use super::retry::while_busy;
 use super::sql::{Statement, quoted};
-use super::{Backoff, Database, Dialect, Fetch, Row, Session};
-use crate::error::{Error, Fault, Result};
+use super::{Database, Dialect, Fetch, Row, Session};
+use crate::error::{Error, Result};
 
 /// The format that this version reads and writes.
 const FORMAT: i64 = 1;
@@ -66,21 +66,7 @@ fn migrations(dialect: Dialect) -> Vec<Migration> {
 impl Database {
     /// Makes sure that the schema is one we can use, migrating if that is allowed.
     pub async fn prepare(self: &Arc<Self>) -> Result<()> {
-        let deadline = Instant::now() + self.settings.timeout;
-        let mut backoff = Backoff::default();
-        loop {
-            match self.prepare_once().await {
-                // Others starting at the same moment are worth waiting for; a dead server is not.
-                Err(error) if matches!(error.fault(), Some(Fault::Busy | Fault::Locked)) => {
-                    let next = backoff.next();
-                    if next > deadline {
-                        return Err(error);
-                    }
-                    tokio::time::sleep_until(next).await;
-                }
-                done => return done,
-            }
-        }
+        while_busy(self.settings.timeout, || self.prepare_once()).await
     }
 
     async fn prepare_once(self: &Arc<Self>) -> Result<()> {
@@ -131,17 +117,19 @@ impl Database {
         Ok(())
     }
 
-    /// The stored format, zero if there is none, or an error if it is too new for this version.
-    pub async fn format(self: &Arc<Self>) -> Result<i64> {
-        usable_format(&mut self.reader().await?).await
+    /// The [`usable_format`] of a database that is opened only to be read.
+    pub async fn format_on_opening(self: &Arc<Self>) -> Result<i64> {
+        let read = || async { usable_format(self.reader().await?).await };
+        while_busy(self.settings.timeout, read).await.map_err(|error| self.cannot_open(error))
     }
 }
 
-async fn usable_format(session: &mut Session) -> Result<i64> {
-    if Row::number(&session.fetch(Statement::HasFormat.into(), &[]).await?)? == 0 {
+/// The stored format, zero if there is none, or an error if it is too new for this version.
+pub(crate) async fn usable_format(mut database: impl Fetch) -> Result<i64> {
+    if Row::number(&database.fetch(Statement::HasFormat.into(), &[]).await?)? == 0 {
         return Ok(0);
     }
-    let rows = session.fetch(Statement::Format.into(), &[]).await?;
+    let rows = database.fetch(Statement::Format.into(), &[]).await?;
     let Some(marker) = rows.first() else {
         return Ok(0);
     };

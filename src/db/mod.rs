@@ -21,11 +21,12 @@ use tokio::time::Instant;
 
 pub(crate) use self::driver::{Arg, Begin, Dialect, Driver, Row, Settings};
 pub use self::migrate::Migration;
-pub(crate) use self::migrate::script as migration_script;
+pub(crate) use self::migrate::{script as migration_script, usable_format};
 use self::pool::Pool;
+use self::retry::while_busy;
 pub(crate) use self::retry::{Backoff, Patience, timed_out};
 pub(crate) use self::session::Session;
-use self::sql::{Sql, Statements};
+use self::sql::{Sql, Statement, Statements};
 use crate::error::{Error, Result};
 
 /// One database, and the connections that this store holds to it.
@@ -82,9 +83,14 @@ impl Database {
         if self.readers.is_closed() {
             return Err(Error::Closed);
         }
-        let mut session = Session::dedicated(self).await?;
-        session.begin(Begin::Snapshot).await?;
-        Ok(session)
+        while_busy(self.settings.timeout, || async {
+            let mut session = Session::dedicated(self).await?;
+            session.begin(Begin::Snapshot).await?;
+            // The first read takes the snapshot, so it is the one that may meet a lock.
+            session.fetch(Statement::HasFormat.into(), &[]).await?;
+            Ok(session)
+        })
+        .await
     }
 
     /// Connections open, and connections in use.

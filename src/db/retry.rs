@@ -6,13 +6,34 @@ use tokio::time::Instant;
 
 use super::Settings;
 use super::rows::random_id;
-use crate::error::{DatabaseError, Fault};
+use crate::error::{DatabaseError, Fault, Result};
 
 /// The failure of a call that used up its time, with the last thing that went wrong.
 pub(crate) fn timed_out(limit: Duration, last_cause: Option<DatabaseError>) -> DatabaseError {
     match last_cause {
         Some(cause) => cause.with_context(format_args!("gave up after {limit:?}")),
         None => DatabaseError::new(Fault::Lost, format!("no answer within {limit:?}")),
+    }
+}
+
+/// For work that opens a database: a lock is worth waiting for, and a dead server is not.
+pub(super) async fn while_busy<T, F: Future<Output = Result<T>>>(
+    limit: Duration,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let deadline = Instant::now() + limit;
+    let mut backoff = Backoff::default();
+    loop {
+        match attempt().await {
+            Err(error) if matches!(error.fault(), Some(Fault::Busy | Fault::Locked)) => {
+                let next = backoff.next();
+                if next > deadline {
+                    return Err(error);
+                }
+                tokio::time::sleep_until(next).await;
+            }
+            done => return done,
+        }
     }
 }
 

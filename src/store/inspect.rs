@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::SqlTaskStore;
 use crate::db::rows::STATES;
 use crate::db::sql::Statement;
-use crate::db::{Arg, Fetch, Row, timed_out};
+use crate::db::{Arg, Fetch, Row, timed_out, usable_format};
 use crate::error::{Error, Result};
 use crate::read;
 
@@ -76,7 +76,7 @@ impl SqlTaskStore {
             if self.shared.writer.is_closed() {
                 return Err(Error::Closed);
             }
-            if self.db().format().await? == 0 {
+            if usable_format(self.db().reader().await?).await? == 0 {
                 return Err(Error::Schema("the store's tables are gone".to_owned()));
             }
             self.renew_leases(&[], 0).await
@@ -142,7 +142,7 @@ impl SqlTaskStore {
             let leases = self.db().fetch(Statement::CountLeases.into(), &[]).await?;
             let leases = |column| leases.first().map_or(Ok(0), |row| row.int(column));
             Ok(StoreStatus {
-                format: self.db().format().await?,
+                format: usable_format(self.db()).await?,
                 tasks_by_state: STATES.map(|(state, name)| (state, count(name))).into(),
                 bytes_on_disk: Row::number(&size)? as u64,
                 live_leases: leases(0)? as u64,

@@ -50,7 +50,7 @@ impl SqlTaskStore {
         options: &ImportOptions,
         mut importer: Importer<'_, impl FnMut(u64)>,
     ) -> Result<ImportReport> {
-        let is_ours = source.format().await.map_err(|error| source.cannot_open(error))? > 0;
+        let is_ours = source.format_on_opening().await? > 0;
         let mut snapshot = source.snapshot().await?;
         let python = PythonSource::find(&mut snapshot, source.dialect(), options).await?;
         // The store is often put in the very database that Python used.

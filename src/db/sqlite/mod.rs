@@ -20,7 +20,24 @@ use crate::error::{Error, Fault, Result};
 /// SQLite's own waits grow to 100 ms, so a busy process would keep the write lock from the others.
 /// We keep them short and ask again.
 const BUSY_TIMEOUT: Duration = Duration::from_millis(3);
-const WRITE_LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Repeats `$work` while another connection holds a lock.
+macro_rules! patiently {
+    ($work:expr) => {{
+        let started = Instant::now();
+        loop {
+            match $work {
+                Err(error)
+                    if error.fault() == Some(Fault::Busy) && started.elapsed() < LOCK_PATIENCE =>
+                {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+                done => break done,
+            }
+        }
+    }};
+}
 
 pub(crate) enum Sqlite {
     File(SqliteConnectOptions),
@@ -94,13 +111,14 @@ impl Driver for Sqlite {
     }
 
     async fn connect(&self) -> Result<Box<dyn Connection>> {
-        let held = match self {
+        // Opening reads the schema, which a connection that is closing locks for its checkpoint.
+        let held = patiently!(match self {
             Self::File(options) | Self::Memory(options, _) => {
-                options.connect().await.map(Held::Own)
+                options.connect().await.map(Held::Own).map_err(failed)
             }
-            Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed),
-        };
-        Ok(Box::new(Link(held.map_err(failed)?)))
+            Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed).map_err(failed),
+        })?;
+        Ok(Box::new(Link(held)))
     }
 
     async fn close(&self) {
@@ -111,24 +129,6 @@ impl Driver for Sqlite {
 }
 
 struct Link(Held<sqlx::Sqlite>);
-
-/// Repeats `$work` while another connection holds the write lock.
-macro_rules! patiently {
-    ($work:expr) => {{
-        let started = Instant::now();
-        loop {
-            match $work {
-                Err(error)
-                    if error.fault() == Some(Fault::Busy)
-                        && started.elapsed() < WRITE_LOCK_PATIENCE =>
-                {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-                done => break done,
-            }
-        }
-    }};
-}
 
 #[async_trait]
 impl Connection for Link {

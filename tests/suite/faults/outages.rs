@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use a2a::error_code::INTERNAL_ERROR;
 use a2a_server::{PushConfigStore, TaskStore};
-use a2a_sql_store::{Error, ExportFormat, SqlTaskStore, StoreOptions, TaskQuery};
+use a2a_sql_store::{Error, ExportFormat, ImportOptions, SqlTaskStore, StoreOptions, TaskQuery};
 use futures::FutureExt;
 use rand::prelude::*;
 use sqlx::Executor;
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePool};
 
 use crate::support::proxy::{Mishap, Proxy, WRITE};
 use crate::support::*;
@@ -71,6 +72,34 @@ async fn a_held_lock_fails_writes_in_time_and_then_passes(db: &Db) {
 
     holder.execute("ROLLBACK").await.unwrap();
     store.put(completed("t")).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sqlite_file_that_is_locked_against_readers_is_waited_for() {
+    let (db, target) = (Db::sqlite(), SqlTaskStore::connect("sqlite::memory:").await.unwrap());
+    // On this pool the file gets no write-ahead log, so one connection can shut out all others.
+    let file = SqliteConnectOptions::new().filename(db.path("tasks.db")).create_if_missing(true);
+    let pool = SqlitePool::connect_with(file.busy_timeout(Duration::ZERO)).await.unwrap();
+    let store = StoreOptions::new().connect_sqlite_pool(pool).await.unwrap();
+    store.put(working("t")).await.unwrap();
+
+    let mut holder = db.connection().await;
+    holder.execute("BEGIN EXCLUSIVE").await.unwrap();
+    let (options, import) = (StoreOptions::new(), ImportOptions::new());
+    let (imported, pending, exported, verified, status, released) = tokio::join!(
+        target.import_database(&db.url, &import, |_| {}),
+        options.pending_migrations(&db.url),
+        store.export(ExportFormat::V1, Vec::new(), |_| {}),
+        store.verify(|_| {}),
+        store.status(),
+        pause(1500).then(|()| holder.execute("ROLLBACK")),
+    );
+    released.unwrap();
+    assert_eq!(imported.unwrap().created, 1);
+    assert_eq!(pending.unwrap(), []);
+    assert_eq!(exported.unwrap(), 1);
+    assert_eq!(verified.unwrap().problems, []);
+    assert_eq!(status.unwrap().format, 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
