@@ -4,7 +4,7 @@ use a2a::*;
 use a2a_server::TaskStore;
 use a2a_sql_store::{ExportFormat, SqlTaskStore, TaskQuery};
 use chrono::{DateTime, Utc};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
 
 pub fn task(id: &str, state: TaskState) -> Task {
@@ -126,8 +126,10 @@ pub async fn stored(store: &SqlTaskStore, id: &str) -> Task {
     store.get(id).await.unwrap().unwrap_or_else(|| panic!("{id} is missing"))
 }
 
+/// A few batches at a time: a write's timeout runs while it is queued.
 pub async fn put_all(store: &SqlTaskStore, tasks: impl IntoIterator<Item = Task>) {
-    futures::future::try_join_all(tasks.into_iter().map(|task| store.put(task))).await.unwrap();
+    let writes = futures::stream::iter(tasks).map(|task| store.put(task)).buffered(512);
+    writes.try_collect::<Vec<_>>().await.unwrap();
 }
 
 /// In id order.
