@@ -19,8 +19,11 @@ use crate::{Error, Result};
 const MOST_CLAIMS: usize = 32_768;
 const ROWS_PER_SEARCH: i64 = 256;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
-const WAIT_FOR_LOCK: Duration = Duration::from_millis(10);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A lock that outlasts these waits is a long transaction's, and is tried with each search instead.
+const MOST_WAITS_FOR_LOCK: u32 = 64;
+const WAIT_FOR_LOCK: Duration = Duration::from_millis(10);
 
 /// How long the dispatcher of a handler that was dropped goes on sending.
 const LAST_SENDS: Duration = Duration::from_secs(5);
@@ -51,7 +54,7 @@ impl Dispatcher {
     }
 
     pub async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut lock_waits) = (Backoff::default(), 0);
         let (deadline, _closed) = 'serving: loop {
             let started = Instant::now();
             match self.round().await {
@@ -73,9 +76,14 @@ impl Dispatcher {
                 count = commands.recv_many(&mut received, usize::MAX) => if count == 0 {
                     break (Instant::now() + LAST_SENDS, None);
                 },
-                () = sleep(WAIT_FOR_LOCK), if met_lock => {}
+                () = sleep(WAIT_FOR_LOCK), if met_lock && lock_waits < MOST_WAITS_FOR_LOCK => {
+                    lock_waits += 1;
+                }
                 _ = self.claims.next_stop() => {}
                 () = sleep_until(self.next_search) => {}
+            }
+            if !met_lock || !received.is_empty() {
+                lock_waits = 0;
             }
             for command in received {
                 match command {
