@@ -63,10 +63,6 @@ impl Claims {
         self.held.len()
     }
 
-    pub fn has_unsaved(&self) -> bool {
-        !self.unsaved.is_empty()
-    }
-
     /// Waits for a sender to stop.
     pub async fn next_stop(&mut self) -> Stop {
         match self.senders.join_next_with_id().await {
@@ -101,13 +97,13 @@ impl Claims {
     }
 
     /// Saves the senders that have stopped, renews the others if it is time, and claims those of
-    /// the `wanted` tasks' deliveries that `may_claim` picks. Returns the wanted tasks that it
-    /// could not look at, since others had locked their rows.
+    /// the `wanted` tasks' deliveries that `may_claim` picks. Returns the task of each row that it
+    /// could not look at, since another had locked it.
     pub async fn exchange(
         &mut self,
         wanted: &BTreeSet<String>,
         mut may_claim: impl FnMut(&StoredDelivery) -> bool,
-    ) -> Result<BTreeSet<String>> {
+    ) -> Result<Vec<String>> {
         let (started, period) = (Instant::now(), self.sender.claim_period);
         let doublings = self.doubled.filter(|(_, until)| started < *until).map_or(0, |(n, _)| n);
         let (renews, period_ms) =
@@ -161,8 +157,7 @@ impl Claims {
         if renews {
             self.next_renewal = started + period / RENEWALS_PER_PERIOD;
         }
-        let locked = locked_by_others.into_iter().map(|stored| stored.row.task_id);
-        Ok(locked.filter(|id| wanted.contains(id)).collect())
+        Ok(locked_by_others.into_iter().map(|stored| stored.row.task_id).collect())
     }
 
     fn outcome(&self, held: &Held, period_ms: i64) -> (Report, Next) {

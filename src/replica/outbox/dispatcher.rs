@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::claims::Claims;
+use super::locked::Locked;
 use super::searched::Searched;
 use super::sender::Sender;
 use crate::db::Backoff;
@@ -19,11 +20,8 @@ use crate::{Error, Result};
 const MOST_CLAIMS: usize = 32_768;
 const ROWS_PER_SEARCH: i64 = 256;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-
-/// A lock that outlasts these waits is a long transaction's, and is tried with each search instead.
-const MOST_WAITS_FOR_LOCK: u32 = 64;
 const WAIT_FOR_LOCK: Duration = Duration::from_millis(10);
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long the dispatcher of a handler that was dropped goes on sending.
 const LAST_SENDS: Duration = Duration::from_secs(5);
@@ -38,6 +36,7 @@ pub(super) struct Dispatcher {
     agent: Arc<str>,
     /// The tasks whose deliveries may be due.
     wanted: BTreeSet<String>,
+    locked: Locked,
     next_search: Instant,
     /// Each survey clears this, so that a whole search follows it.
     searched: Option<Searched>,
@@ -49,12 +48,21 @@ pub(super) struct Dispatcher {
 impl Dispatcher {
     pub fn new(sender: Arc<Sender>, agent: Arc<str>) -> Self {
         let (claims, now) = (Claims::new(sender), Instant::now());
-        let (wanted, searched, surveyed_to) = Default::default();
-        Self { claims, agent, wanted, next_search: now, searched, next_survey: now, surveyed_to }
+        let (wanted, locked, searched, surveyed_to) = Default::default();
+        Self {
+            claims,
+            agent,
+            wanted,
+            locked,
+            next_search: now,
+            searched,
+            next_survey: now,
+            surveyed_to,
+        }
     }
 
     pub async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
-        let (mut backoff, mut lock_waits) = (Backoff::default(), 0);
+        let mut backoff = Backoff::default();
         let (deadline, _closed) = 'serving: loop {
             let started = Instant::now();
             match self.round().await {
@@ -69,21 +77,16 @@ impl Dispatcher {
                     sleep_until(backoff.next()).await;
                 }
             }
-            let met_lock = self.claims.has_unsaved() || !self.wanted.is_empty();
+            let met_brief_lock = self.locked.has_brief(Instant::now());
             let mut received = Vec::new();
             tokio::select! {
                 biased;
                 count = commands.recv_many(&mut received, usize::MAX) => if count == 0 {
                     break (Instant::now() + LAST_SENDS, None);
                 },
-                () = sleep(WAIT_FOR_LOCK), if met_lock && lock_waits < MOST_WAITS_FOR_LOCK => {
-                    lock_waits += 1;
-                }
+                () = sleep(WAIT_FOR_LOCK), if met_brief_lock => {}
                 _ = self.claims.next_stop() => {}
                 () = sleep_until(self.next_search) => {}
-            }
-            if !met_lock || !received.is_empty() {
-                lock_waits = 0;
             }
             for command in received {
                 match command {
@@ -119,8 +122,9 @@ impl Dispatcher {
             (std::mem::take(&mut self.wanted), self.claims.len() < MOST_CLAIMS);
         let may_claim =
             |it: &StoredDelivery| has_room && it.is_due() && it.row.agent == *self.agent;
+        self.locked.note(self.claims.exchange(&wanted, may_claim).await?, Instant::now());
         // A poke often meets the lock of its run's first status, and must not wait for a search.
-        self.wanted = self.claims.exchange(&wanted, may_claim).await?;
+        self.wanted.extend(self.locked.task_ids().filter(|id| wanted.contains(*id)).cloned());
         Ok(())
     }
 
@@ -129,13 +133,14 @@ impl Dispatcher {
         let (Sender { store, slots, .. }, now) = (&*self.claims.sender, Instant::now());
         let (db, owner, busy_hosts) = (store.db(), store.owner(), slots.busy_hosts());
         let lookback = self.searched.as_ref().and_then(|it| it.lookback(now, &busy_hosts));
-        let due =
-            deliveries::due(db, &self.agent, owner, &busy_hosts, lookback, ROWS_PER_SEARCH).await?;
-        let is_page_full = due.len() as i64 == ROWS_PER_SEARCH;
+        // Locked rows stay at the front, so the page reaches past them.
+        let limit = ROWS_PER_SEARCH + self.locked.rows().min(MOST_CLAIMS) as i64;
+        let due = deliveries::due(db, &self.agent, owner, &busy_hosts, lookback, limit).await?;
+        let is_page_full = due.len() as i64 == limit;
         if !is_page_full {
             self.searched = Some(Searched { at: now, busy_hosts });
         }
-        let goes_on = is_page_full && self.claims.len() < MOST_CLAIMS;
+        let goes_on = is_page_full && self.claims.len() + self.locked.rows() < MOST_CLAIMS;
         self.next_search = if goes_on { now } else { now + SEARCH_INTERVAL };
         self.wanted.extend(due);
         Ok(())

@@ -21,61 +21,6 @@ on_both!(
     the_cap_neither_evicts_an_owed_task_nor_refuses_a_new_one_for_it,
 );
 
-mod locks {
-    use super::*;
-
-    on_postgres!(
-        a_renewal_that_meets_a_lock_is_made_once_it_is_released,
-        a_delivery_that_stays_locked_is_tried_only_with_each_search,
-    );
-
-    async fn lock_deliveries(db: &Db, task_id: &str) -> sqlx::AnyConnection {
-        let mut locker = db.connection().await;
-        let lock =
-            format!("BEGIN; SELECT 1 FROM a2a_deliveries WHERE task_id = '{task_id}' FOR SHARE");
-        sqlx::raw_sql(sqlx::AssertSqlSafe(lock)).execute(&mut locker).await.unwrap();
-        locker
-    }
-
-    /// Each status locks the row, so a claim that waited for the next renewal could lapse.
-    async fn a_renewal_that_meets_a_lock_is_made_once_it_is_released(db: &Db) {
-        let (server, hook) = (Server::start(db).await, Receiver::start(Holding));
-        let locked = server.client.send(hook.with("done")).await.unwrap().id;
-        let free = server.client.send(hook.with("done")).await.unwrap().id;
-        hook.until_requests(2).await;
-        let expiry = async |id| {
-            db.number(&format!("SELECT due_ms FROM a2a_deliveries WHERE task_id = '{id}'")).await
-        };
-        let mut locker = lock_deliveries(db, &locked).await;
-        let before = (expiry(&locked).await, expiry(&free).await);
-        eventually("a renewal", async || expiry(&free).await > before.1).await;
-        let renewed = expiry(&free).await;
-
-        sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
-        eventually("its renewal", async || expiry(&locked).await > before.0).await;
-        assert_eq!(expiry(&free).await, renewed, "it waited for the next renewal of all");
-    }
-
-    async fn a_delivery_that_stays_locked_is_tried_only_with_each_search(db: &Db) {
-        let (server, hook) = (Server::start(db).await, Receiver::start(Down));
-        let id = server.client.send(hook.with("done")).await.unwrap().id;
-        delivery_when(&server.store, &id, |it| it.tries > 0).await;
-        let mut locker = lock_deliveries(db, &id).await;
-        pause(4000).await;
-
-        let (before, started) = (server.store.stats().statements, std::time::Instant::now());
-        pause(1000).await;
-        let statements = u128::from(server.store.stats().statements - before);
-        let searches = started.elapsed().as_millis() / 250 + 1;
-        assert!(statements <= 12 * searches, "{statements} in {searches} searches");
-
-        hook.set(Up);
-        sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
-        until_all_delivered(db).await;
-        assert_eq!(hook.heard_without_copies(), whole_run(0));
-    }
-}
-
 fn retrying_for(milliseconds: u64) -> WebhookOptions {
     WebhookOptions::new().retry_for(Duration::from_millis(milliseconds))
 }

@@ -3,6 +3,7 @@
 mod backlog;
 mod configs;
 mod endings;
+mod locks;
 mod options;
 pub mod receiver;
 mod receivers;

@@ -1,0 +1,95 @@
+//! Deliveries whose rows another transaction has locked. SQLite has no row locks.
+
+use std::time::Instant;
+
+use super::receiver::Behaviour::*;
+use super::receiver::*;
+use super::*;
+
+on_postgres!(
+    a_renewal_that_meets_a_lock_is_made_once_it_is_released,
+    a_delivery_that_stays_locked_is_not_polled_even_after_other_sends,
+    pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other,
+);
+
+async fn lock_deliveries(db: &Db, condition: &str) -> sqlx::AnyConnection {
+    let mut locker = db.connection().await;
+    let lock = format!("BEGIN; SELECT 1 FROM a2a_deliveries WHERE {condition} FOR SHARE");
+    sqlx::raw_sql(sqlx::AssertSqlSafe(lock)).execute(&mut locker).await.unwrap();
+    locker
+}
+
+/// Each status locks the row, so a claim that waited for the next renewal could lapse.
+async fn a_renewal_that_meets_a_lock_is_made_once_it_is_released(db: &Db) {
+    let (server, hook) = (Server::start(db).await, Receiver::start(Holding));
+    let locked = server.client.send(hook.with("done")).await.unwrap().id;
+    let free = server.client.send(hook.with("done")).await.unwrap().id;
+    hook.until_requests(2).await;
+    let expiry = async |id| {
+        db.number(&format!("SELECT due_ms FROM a2a_deliveries WHERE task_id = '{id}'")).await
+    };
+    let mut locker = lock_deliveries(db, &format!("task_id = '{locked}'")).await;
+    let before = (expiry(&locked).await, expiry(&free).await);
+    eventually("a renewal", async || expiry(&free).await > before.1).await;
+    let renewed = expiry(&free).await;
+
+    sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
+    eventually("its renewal", async || expiry(&locked).await > before.0).await;
+    assert_eq!(expiry(&free).await, renewed, "it waited for the next renewal of all");
+}
+
+/// An idle replica searches four times a second, with a few statements each time.
+async fn assert_is_idle(server: &Server) {
+    let (before, started) = (server.store.stats().statements, Instant::now());
+    pause(1000).await;
+    let statements = u128::from(server.store.stats().statements - before);
+    let searches = started.elapsed().as_millis() / 250 + 1;
+    assert!(statements <= 12 * searches, "{statements} in {searches} searches");
+}
+
+async fn a_delivery_that_stays_locked_is_not_polled_even_after_other_sends(db: &Db) {
+    let (server, hook) = (Server::start(db).await, Receiver::start(Down));
+    let id = server.client.send(hook.with("done")).await.unwrap().id;
+    delivery_when(&server.store, &id, |it| it.tries > 0).await;
+    let mut locker = lock_deliveries(db, "true").await;
+    pause(3000).await;
+    assert_is_idle(&server).await;
+
+    let other = Receiver::start(Up);
+    server.client.send(other.with("done")).await.unwrap();
+    eventually("the other is sent", async || db.rows_in("a2a_deliveries").await == 1).await;
+    assert_is_idle(&server).await;
+
+    hook.set(Up);
+    sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
+    until_all_delivered(db).await;
+    assert_eq!(hook.heard_without_copies(), whole_run(0));
+}
+
+/// A search reads 256 rows, oldest first.
+async fn pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other(db: &Db) {
+    let (first, hook, other) =
+        (Server::start(db).await, Receiver::start(Down), Receiver::start(Down));
+    for _ in 0..6 {
+        let sends = (0..50).map(|_| first.client.send(hook.with("done")));
+        futures::future::try_join_all(sends).await.unwrap();
+    }
+    let free = first.client.send(other.with("done")).await.unwrap().id;
+    first.stop().await;
+    db.execute(&format!(
+        "UPDATE a2a_deliveries SET claim = NULL, due_ms = 1 + (task_id = '{free}')::int"
+    ))
+    .await;
+    let mut locker = lock_deliveries(db, "due_ms = 1").await;
+    hook.set(Up);
+    other.set(Up);
+
+    let server = Server::start(db).await;
+    eventually("the other is sent", async || db.rows_in("a2a_deliveries").await == 300).await;
+    assert_eq!(other.heard_without_copies(), whole_run(0));
+    pause(1500).await;
+    assert_is_idle(&server).await;
+
+    sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
+    until_all_delivered(db).await;
+}
