@@ -35,8 +35,10 @@ pub(super) struct Dispatcher {
     claims: Claims,
     agent: Arc<str>,
     /// The tasks whose deliveries may be due.
-    wanted: BTreeSet<String>,
+    poked: BTreeSet<String>,
     locked: Locked,
+    /// How many rows the last search's round found locked.
+    locked_at_search: usize,
     next_search: Instant,
     /// Each survey clears this, so that a whole search follows it.
     searched: Option<Searched>,
@@ -48,12 +50,13 @@ pub(super) struct Dispatcher {
 impl Dispatcher {
     pub fn new(sender: Arc<Sender>, agent: Arc<str>) -> Self {
         let (claims, now) = (Claims::new(sender), Instant::now());
-        let (wanted, locked, searched, surveyed_to) = Default::default();
+        let (poked, locked, locked_at_search, searched, surveyed_to) = Default::default();
         Self {
             claims,
             agent,
-            wanted,
+            poked,
             locked,
+            locked_at_search,
             next_search: now,
             searched,
             next_survey: now,
@@ -77,7 +80,7 @@ impl Dispatcher {
                     sleep_until(backoff.next()).await;
                 }
             }
-            let met_brief_lock = self.locked.has_brief(Instant::now());
+            let met_brief_lock = self.locked.briefly(Instant::now()).next().is_some();
             let mut received = Vec::new();
             tokio::select! {
                 biased;
@@ -90,7 +93,7 @@ impl Dispatcher {
             }
             for command in received {
                 match command {
-                    Command::Poke(id) => _ = self.wanted.insert(id),
+                    Command::Poke(id) => _ = self.poked.insert(id),
                     Command::Close(deadline, closed) => break 'serving (deadline, Some(closed)),
                 }
             }
@@ -114,36 +117,39 @@ impl Dispatcher {
             self.next_survey =
                 Instant::now() + (now.elapsed() * 50).clamp(SURVEY_INTERVAL, 30 * SURVEY_INTERVAL);
         }
-        if now >= self.next_search {
-            self.search().await?;
-        }
+        let found = if now >= self.next_search { Some(self.search().await?) } else { None };
         self.claims.stops();
-        let (wanted, has_room) =
-            (std::mem::take(&mut self.wanted), self.claims.len() < MOST_CLAIMS);
+        let (poked, has_room) = (std::mem::take(&mut self.poked), self.claims.len() < MOST_CLAIMS);
+        let wanted = BTreeSet::from_iter(poked.iter().chain(found.iter().flatten()).cloned());
         let may_claim =
             |it: &StoredDelivery| has_room && it.is_due() && it.row.agent == *self.agent;
-        self.locked.note(self.claims.exchange(&wanted, may_claim).await?, Instant::now());
+        let mut locked = self.claims.exchange(&wanted, may_claim).await?;
+        if found.is_some() {
+            self.locked_at_search = locked.len();
+        }
         // A poke often meets the lock of its run's first status, and must not wait for a search.
-        self.wanted.extend(self.locked.task_ids().filter(|id| wanted.contains(*id)).cloned());
+        // Nor must a renewal. What only a search has found, the next will find again.
+        locked.retain(|id| poked.contains(id) || !wanted.contains(id));
+        self.locked.note(locked, now);
+        self.poked.extend(self.locked.briefly(now).filter(|id| poked.contains(*id)).cloned());
         Ok(())
     }
 
-    /// Adds the tasks whose deliveries have been due longest to the wanted ones.
-    async fn search(&mut self) -> Result<()> {
+    /// The tasks whose deliveries have been due longest.
+    async fn search(&mut self) -> Result<Vec<String>> {
         let (Sender { store, slots, .. }, now) = (&*self.claims.sender, Instant::now());
         let (db, owner, busy_hosts) = (store.db(), store.owner(), slots.busy_hosts());
         let lookback = self.searched.as_ref().and_then(|it| it.lookback(now, &busy_hosts));
-        // Locked rows stay at the front, so the page reaches past them.
-        let limit = ROWS_PER_SEARCH + self.locked.rows().min(MOST_CLAIMS) as i64;
+        // Locked rows stay at the front, so the page grows until it reaches past them.
+        let limit = ROWS_PER_SEARCH + (2 * self.locked_at_search).min(MOST_CLAIMS) as i64;
         let due = deliveries::due(db, &self.agent, owner, &busy_hosts, lookback, limit).await?;
         let is_page_full = due.len() as i64 == limit;
         if !is_page_full {
             self.searched = Some(Searched { at: now, busy_hosts });
         }
-        let goes_on = is_page_full && self.claims.len() + self.locked.rows() < MOST_CLAIMS;
+        let goes_on = is_page_full && self.claims.len() + self.locked_at_search < MOST_CLAIMS;
         self.next_search = if goes_on { now } else { now + SEARCH_INTERVAL };
-        self.wanted.extend(due);
-        Ok(())
+        Ok(due)
     }
 
     /// Counts the backlog, and looks through a page of deliveries for wake-ups that were missed,

@@ -1,4 +1,4 @@
-//! The deliveries that could not be looked at, since other transactions had locked their rows.
+//! The tasks whose pokes or renewals met another transaction's lock.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,13 +12,11 @@ const LONGEST_BRIEF_LOCK: Duration = Duration::from_millis(500);
 pub(super) struct Locked {
     /// Since when each task's rows have been locked at every try.
     since: HashMap<String, Instant>,
-    rows: usize,
 }
 
 impl Locked {
-    /// Takes the task of each row that the try at `now` found locked.
+    /// Takes the tasks that the try at `now` found locked.
     pub fn note(&mut self, task_ids: Vec<String>, now: Instant) {
-        self.rows = task_ids.len();
         let dated = |id| {
             let since = self.since.get(&id).copied().unwrap_or(now);
             (id, since)
@@ -26,17 +24,9 @@ impl Locked {
         self.since = task_ids.into_iter().map(dated).collect();
     }
 
-    pub fn rows(&self) -> usize {
-        self.rows
-    }
-
-    pub fn task_ids(&self) -> impl Iterator<Item = &String> {
-        self.since.keys()
-    }
-
-    /// Whether one is likely to be released in a moment.
-    pub fn has_brief(&self, now: Instant) -> bool {
-        self.since.values().any(|since| now - *since < LONGEST_BRIEF_LOCK)
+    /// Those that are likely to be released in a moment.
+    pub fn briefly(&self, now: Instant) -> impl Iterator<Item = &String> {
+        self.since.iter().filter(move |(_, at)| now - **at < LONGEST_BRIEF_LOCK).map(|(id, _)| id)
     }
 }
 
@@ -47,22 +37,18 @@ mod tests {
     #[test]
     fn each_lock_is_brief_from_when_it_is_first_met() {
         let (mut locked, start) = (Locked::default(), Instant::now());
-        let tries: [(&[&str], u64, bool); 6] = [
-            (&["a"], 0, true),
-            (&["a", "a"], 499, true),
-            (&["a"], 500, false),
-            (&["a", "b"], 900, true),
-            (&["b"], 1400, false),
-            (&["a", "b"], 1401, true),
+        let tries: [(&[&str], u64, &[&str]); 6] = [
+            (&["a"], 0, &["a"]),
+            (&["a", "a"], 499, &["a"]),
+            (&["a"], 500, &[]),
+            (&["a", "b"], 900, &["b"]),
+            (&["b"], 1400, &[]),
+            (&["a", "b"], 1401, &["a"]),
         ];
-        for (ids, ms, has_brief) in tries {
+        for (ids, ms, brief) in tries {
             let now = start + Duration::from_millis(ms);
             locked.note(ids.iter().map(|id| id.to_string()).collect(), now);
-            assert_eq!(
-                (locked.has_brief(now), locked.rows()),
-                (has_brief, ids.len()),
-                "at {ms} ms"
-            );
+            assert_eq!(Vec::from_iter(locked.briefly(now)), brief, "at {ms} ms");
         }
     }
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! dispatcher  finds the deliveries that are due, in the background
 //! searched    spares the dispatcher the rows of hosts that hang
-//! locked      keeps it from polling, or stopping at, the rows of long transactions
+//! locked      tells the locks that are worth waiting for from those of long transactions
 //! at_once     delivers one task's, for a caller that waits
 //! claims      takes, renews and gives up claims, many to a commit
 //! sender      sends one claimed delivery's events, in order

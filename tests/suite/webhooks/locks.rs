@@ -9,6 +9,7 @@ use super::*;
 on_postgres!(
     a_renewal_that_meets_a_lock_is_made_once_it_is_released,
     a_delivery_that_stays_locked_is_not_polled_even_after_other_sends,
+    locked_deliveries_that_fall_due_one_by_one_are_not_polled,
     pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other,
 );
 
@@ -64,6 +65,23 @@ async fn a_delivery_that_stays_locked_is_not_polled_even_after_other_sends(db: &
     sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
     until_all_delivered(db).await;
     assert_eq!(hook.heard_without_copies(), whole_run(0));
+}
+
+async fn locked_deliveries_that_fall_due_one_by_one_are_not_polled(db: &Db) {
+    let (first, hook) = (Server::start(db).await, Receiver::start(Down));
+    let sends = (0..50).map(|_| first.client.send(hook.with("done")));
+    futures::future::try_join_all(sends).await.unwrap();
+    first.stop().await;
+    db.execute(
+        "UPDATE a2a_deliveries d SET claim = NULL, due_ms = extract(epoch FROM now()) * 1000 \
+         + 100 * (SELECT count(*) FROM a2a_deliveries WHERE task_id < d.task_id)",
+    )
+    .await;
+    let _locker = lock_deliveries(db, "true").await;
+
+    let server = Server::start(db).await;
+    pause(1000).await;
+    assert_is_idle(&server).await;
 }
 
 /// A search reads 256 rows, oldest first.
