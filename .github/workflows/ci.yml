@@ -36,11 +36,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # Release 1 is built from history.
+          # The last release's programs come from history.
           fetch-depth: 0
       - uses: Swatinem/rust-cache@v2
       - run: scripts/test
-      - run: scripts/release-1 test
+      - run: scripts/last-release
 
   lint:
     runs-on: ubuntu-latest
@@ -48,8 +48,5 @@ jobs:
       CARGO_TARGET_DIR: ${{ github.workspace }}/target
     steps:
       - uses: actions/checkout@v4
-        with:
-          # Release 1 is built from history.
-          fetch-depth: 0
       - uses: Swatinem/rust-cache@v2
       - run: .ci/run --no-tests

@@ -2,11 +2,11 @@
 
 mod baseline;
 mod bulk;
+mod commits;
 mod contender;
 mod data;
 mod lists;
 mod place;
-mod releases;
 mod report;
 mod runs;
 mod streams;
@@ -39,9 +39,9 @@ struct Args {
     /// Runs one bulk job, so that its memory can be measured alone
     #[arg(long, hide = true, num_args = 1..)]
     job: Vec<String>,
-    /// Compares this program with the same one built on release 1's library
+    /// Compares this program with the same one built on another commit's library
     #[arg(long, hide = true)]
-    release_1_program: Option<PathBuf>,
+    baseline_program: Option<PathBuf>,
     /// Leaves the other stores out, and prints only the rows
     #[arg(long, hide = true)]
     alone: bool,
@@ -56,11 +56,8 @@ enum Section {
     Streams,
     Replicas,
     Runs,
-    #[cfg(feature = "format-2")]
     Webhooks,
-    #[cfg(feature = "format-2")]
     Backlog,
-    #[cfg(feature = "format-2")]
     Resuming,
     Million,
     Churn,
@@ -68,7 +65,7 @@ enum Section {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { mut sections, database, rounds, work, turn, job, release_1_program, alone } =
+    let Args { mut sections, database, rounds, work, turn, job, baseline_program, alone } =
         Args::parse();
     if !job.is_empty() {
         return bulk::job(&job).await;
@@ -78,12 +75,6 @@ async fn main() -> Result<()> {
     }
     if sections.is_empty() {
         sections = Section::value_variants().to_vec();
-        #[cfg(feature = "format-2")]
-        if release_1_program.is_some() {
-            sections.retain(|it| {
-                !matches!(it, Section::Webhooks | Section::Backlog | Section::Resuming)
-            });
-        }
     }
     let kinds = database.map_or(vec![Kind::Sqlite, Kind::Postgres], |kind| vec![kind]);
     contender::OURS_ALONE.store(alone, Ordering::Relaxed);
@@ -96,7 +87,7 @@ async fn main() -> Result<()> {
     // Runs have their own table, since they are measured against the SDK and not the peer.
     if sections.contains(&Section::Runs) {
         for &kind in &kinds {
-            runs::compare(kind, rounds, &work, release_1_program.as_deref()).await?;
+            runs::compare(kind, rounds, &work, baseline_program.as_deref()).await?;
         }
     }
     sections.retain(|section| *section != Section::Runs);
@@ -104,10 +95,10 @@ async fn main() -> Result<()> {
         return Ok(());
     }
     for kind in kinds {
-        if let Some(program) = &release_1_program {
-            releases::heading(kind);
+        if let Some(program) = &baseline_program {
+            commits::heading(kind);
             for &section in &sections {
-                releases::compare(program, section, kind, rounds).await?;
+                commits::compare(program, section, kind, rounds).await?;
             }
             continue;
         }
@@ -123,11 +114,8 @@ async fn main() -> Result<()> {
                 Section::Streams => streams::throughput(kind, rounds).await?,
                 Section::Replicas => streams::replicas(kind).await?,
                 Section::Runs => {}
-                #[cfg(feature = "format-2")]
                 Section::Webhooks => runs::webhooks::streams(kind, rounds).await?,
-                #[cfg(feature = "format-2")]
                 Section::Backlog => runs::webhooks::backlog(kind).await?,
-                #[cfg(feature = "format-2")]
                 Section::Resuming => runs::resuming::all(kind, rounds).await?,
                 Section::Million => bulk::million(kind, rounds).await?,
                 Section::Churn => bulk::churn(kind).await?,

@@ -62,8 +62,6 @@ mod python;
 mod queries;
 mod races;
 mod reimport;
-#[cfg(feature = "cli")]
-mod release_1;
 mod replicas;
 mod resuming;
 mod retention;

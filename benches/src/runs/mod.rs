@@ -1,10 +1,8 @@
 //! Whole runs, from `send_streaming_message` to a client that checks every event.
 
 mod agent;
-#[cfg(feature = "format-2")]
 pub mod resuming;
 mod server;
-#[cfg(feature = "format-2")]
 pub mod webhooks;
 mod work;
 
@@ -18,11 +16,11 @@ use tokio::process::Command;
 pub use self::agent::{Client, Events, status_event};
 pub use self::server::Variant;
 use self::work::Load;
+use crate::commits::name;
 use crate::place::{Kind, Place};
-use crate::releases::name;
 use crate::report::{figure, median, turns};
 
-/// A baseline that has spent this long on one work sits out its remaining rounds. The SDK's handler
+/// A rival that has spent this long on one work sits out its remaining rounds. The SDK's handler
 /// copies the task for each chunk, so it would take minutes over the long answers.
 const ENOUGH: Duration = Duration::from_secs(4);
 
@@ -89,14 +87,14 @@ struct Contender {
 
 impl Contender {
     /// Today's build comes first.
-    fn all(release_1: Option<&Path>) -> Result<Vec<Self>> {
+    fn all(baseline: Option<&Path>) -> Result<Vec<Self>> {
         let today = std::env::current_exe()?;
         let new = |name, program: &Path, variant| Self { name, program: program.into(), variant };
         let mut all = vec![
             new("This crate", &today, Variant::Replica),
             new("SDK in memory", &today, Variant::InMemory),
         ];
-        all.extend(release_1.map(|program| new("Release 1", program, Variant::Replica)));
+        all.extend(baseline.map(|program| new("Baseline", program, Variant::Replica)));
         Ok(all)
     }
 
@@ -126,15 +124,15 @@ pub async fn compare(
     kind: Kind,
     rounds: usize,
     works: &[Work],
-    release_1: Option<&Path>,
+    baseline: Option<&Path>,
 ) -> Result<()> {
-    let contenders = Contender::all(release_1)?;
+    let contenders = Contender::all(baseline)?;
     heading(kind, &contenders);
     for &work in if works.is_empty() { Work::value_variants() } else { works } {
         let mut results = vec![(Duration::ZERO, Vec::new()); contenders.len()];
         for n in turns(contenders.len(), rounds) {
             let ((spent, figures), started) = (&mut results[n], Instant::now());
-            if n == 0 || *spent < ENOUGH {
+            if contenders[n].variant == Variant::Replica || *spent < ENOUGH {
                 figures.push(contenders[n].measure(work, kind).await?);
                 *spent += started.elapsed();
             }

@@ -1,4 +1,4 @@
-//! Today's library against release 1's. Each is in its own build of this program.
+//! Today's library against another commit's. Each is in its own build of this program.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -12,13 +12,13 @@ use crate::place::Kind;
 use crate::report::{figure, median, turns};
 
 pub fn heading(kind: Kind) {
-    println!("\n| {kind:?} | Today, each round | Release 1, each round | Today / release 1 |");
+    println!("\n| {kind:?} | Today, each round | Baseline, each round | Today / baseline |");
     println!("|---|--:|--:|--:|");
 }
 
 /// The builds take turns at the section, so that a change in the machine's speed reaches both.
-pub async fn compare(release_1: &Path, section: Section, kind: Kind, rounds: usize) -> Result<()> {
-    let programs = [&std::env::current_exe()?, release_1];
+pub async fn compare(baseline: &Path, section: Section, kind: Kind, rounds: usize) -> Result<()> {
+    let programs = [&std::env::current_exe()?, baseline];
     let mut rows: Vec<(String, [Vec<String>; 2])> = Vec::new();
     for n in turns(programs.len(), rounds) {
         for (at, (work, result)) in run(programs[n], section, kind).await?.into_iter().enumerate() {
