@@ -20,16 +20,17 @@ const MAX_HELD_BYTES: usize = 1 << 20;
 impl SqlTaskStore {
     /// Imports any [export](Self::export), or tasks in any of the JSON layouts that
     /// [the manual](crate::manual::importing) lists, and works out which it is. The text may be
-    /// UTF-8 or UTF-16, and pretty-printed. `progress` hears how many records are done.
+    /// UTF-8, or UTF-16 with a byte order mark, and may be pretty-printed. `progress` hears how
+    /// many records are done.
     ///
     /// A bad record does not stop the import: it is named in the report, as is a backup that was
     /// cut short. Imports are outside [`Retention::max_tasks`](crate::Retention::max_tasks).
     ///
     /// # Errors
     ///
-    /// [`Error::Io`], and [`Error::Invalid`] for input that is empty, for a backup from a later
-    /// version, for an owner that is empty or too long, or on a scoped handle. Tasks imported before
-    /// an error stay.
+    /// [`Error::Io`], and [`Error::Invalid`] for input that is empty or is UTF-16 without the
+    /// mark, for a backup from a later version, for an owner that is empty or too long, or on a
+    /// scoped handle. Tasks imported before an error stay.
     pub async fn import(
         &self,
         input: impl AsyncRead + Unpin,
@@ -43,7 +44,7 @@ impl SqlTaskStore {
                 held: Vec::new(),
                 listed_bytes: 0,
             };
-            let mut text = TextReader::open(input).await?;
+            let mut text = TextReader::new(input);
             let mut splitter = Splitter::new(source.importer.max_record_bytes());
             let mut has_ended = false;
             while !has_ended {

@@ -1,11 +1,9 @@
-//! Reads an import in chunks of UTF-8, whether it was saved as UTF-8 or as UTF-16.
+//! Reads an import in chunks of UTF-8. A byte order mark can say that it was saved as UTF-16.
 
-use std::io::Cursor;
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use tokio::io::{AsyncRead, AsyncReadExt, Chain};
-
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const CHUNK_BYTES: u64 = 64 << 10;
 
@@ -13,40 +11,36 @@ const CHUNK_BYTES: u64 = 64 << 10;
 const UNDECODABLE: u8 = 0xff;
 
 pub(super) struct TextReader<R> {
-    input: Chain<Cursor<Vec<u8>>, R>,
-    /// UTF-8 needs no decoder, because each record is validated when it is parsed.
+    input: R,
+    /// `None` after the end of the input, where using a decoder would panic.
     decoder: Option<Decoder>,
+    is_at_start: bool,
 }
 
 impl<R: AsyncRead + Unpin> TextReader<R> {
-    pub async fn open(mut input: R) -> Result<Self> {
-        let mut start = Vec::new();
-        (&mut input).take(2).read_to_end(&mut start).await?;
-        let encoding = encoding_of(&start);
-        let decoder = (encoding != UTF_8).then(|| encoding.new_decoder_with_bom_removal());
-        Ok(Self { input: Cursor::new(start).chain(input), decoder })
+    pub fn new(input: R) -> Self {
+        // This decoder follows a byte order mark by itself.
+        Self { input, decoder: Some(UTF_8.new_decoder()), is_at_start: true }
     }
 
     /// Returns the next chunk, or `None` at the end of the input.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let Some(decoder) = &mut self.decoder else {
+            return Ok(None);
+        };
         let mut bytes = Vec::new();
         let has_ended = (&mut self.input).take(CHUNK_BYTES).read_to_end(&mut bytes).await? == 0;
-        if let Some(decoder) = &mut self.decoder {
-            bytes = decode(decoder, &bytes, has_ended);
-        }
-        // A decoder panics if it is used after the end of its input.
+        let text = decode(decoder, &bytes, has_ended);
         self.decoder.take_if(|_| has_ended);
-        Ok((!has_ended || !bytes.is_empty()).then_some(bytes))
-    }
-}
-
-/// JSON starts with an ASCII character, so a zero beside it shows UTF-16 even without a BOM.
-fn encoding_of(start: &[u8]) -> &'static Encoding {
-    match (Encoding::for_bom(start), start) {
-        (Some((marked, _)), _) => marked,
-        (None, [1..=255, 0]) => UTF_16LE,
-        (None, [0, 1..=255]) => UTF_16BE,
-        _ => UTF_8,
+        // Otherwise every line of such a file would be reported as bad JSON.
+        if std::mem::take(&mut self.is_at_start)
+            && matches!(text[..], [1..=255, 0, ..] | [0, 1..=255, ..])
+        {
+            let reason = "the input has NUL bytes, as UTF-16 without a byte order mark and UTF-32 \
+                          do; save it as UTF-8";
+            return Err(Error::Invalid(reason.to_owned()));
+        }
+        Ok(Some(text))
     }
 }
 

@@ -162,8 +162,6 @@ async fn files_as_people_save_them_import_alike(db: &Db) {
     let mut files: Vec<Vec<u8>> = vec![
         utf16(&windows, u16::to_le_bytes),
         utf16(&windows, u16::to_be_bytes),
-        utf16(&clean, u16::to_le_bytes),
-        utf16(&clean, u16::to_be_bytes),
         utf16(&windows.repeat(2), u16::to_le_bytes),
         windows.into(),
         format!("\n  \n{}", clean.replace('\n', "\n\n").trim_end()).into(),
@@ -199,15 +197,17 @@ async fn long_utf16_keeps_every_character(db: &Db) {
     let store = db.store().await;
     // The letter shifts the second run by one unit, so some read ends inside a surrogate pair.
     let task = working("t").with_chunk(&format!("{0}x{0}", "😀".repeat(40_000)));
-    let file =
-        json!(task).to_string().encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let file = format!("\u{feff}{}", json!(task))
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect::<Vec<_>>();
     assert_eq!(import(&store, file).await.problems, []);
     assert!(stored(&store, "t").await == task);
 }
 
 async fn undecodable_utf16_fails_only_its_own_record(db: &Db) {
     let store = db.store().await;
-    let text = [line("a"), line("bad?"), line("b")].concat();
+    let text = ["\u{feff}".to_owned(), line("a"), line("bad?"), line("b")].concat();
     for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         for lone_surrogate in [0xd83d, 0xde00] {
             let spoil = |unit| if unit == u16::from(b'?') { lone_surrogate } else { unit };
@@ -228,7 +228,12 @@ async fn input_that_is_not_json_is_told_what_is_expected(db: &Db) {
     let store = db.store().await;
     let utf32 = format!("\u{feff}{}", line("t"));
     let utf32: Vec<_> = utf32.chars().flat_map(|it| u32::from(it).to_le_bytes()).collect();
-    for input in [&b"\x1f\x8b\x08\0"[..], b"SQLite format 3\0", b"\0\0\0\0", &utf32] {
+    let unmarked = |bytes: fn(u16) -> [u8; 2]| line("t").encode_utf16().flat_map(bytes).collect();
+    for input in [utf32, unmarked(u16::to_le_bytes), unmarked(u16::to_be_bytes)] {
+        let refusal = store.import(&input[..], &ImportOptions::new(), |_| {}).await.unwrap_err();
+        assert_mentions(refusal, "without a byte order mark and UTF-32 do; save it as UTF-8");
+    }
+    for input in [&b"\x1f\x8b\x08\0"[..], b"SQLite format 3\0", b"\0\0\0\0"] {
         let report = import(&store, input).await;
         assert_mentions(&report.problems[0], "uncompressed and in UTF-8 or UTF-16");
     }

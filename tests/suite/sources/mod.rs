@@ -55,7 +55,7 @@ async fn assert_imports_however_saved(db: &Db, store: &SqlTaskStore, file: &Valu
         format!("{file:#}").into(),
         String::from_iter(format!("{file:#}").split_inclusive('\n').map(str::trim_start)).into(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        file.to_string().encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        format!("\u{feff}{file}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
         windows.into(),
     ];
     let mut clean = None;
