@@ -15,35 +15,21 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// Release 1 took the white space after a URL for part of the file's name. `trailing` is what this
-/// URL had there. Such a file is used while it is the only one, by every spelling of the URL.
-pub(super) fn choose(path: &Path, trailing: &str) -> Result<PathBuf> {
+/// Refuses to open `path` while a file beside it has the same name plus white space: a newline, or
+/// `trailing`, which followed the URL. That file may hold the tasks, and `path` would start empty.
+pub(super) fn check_has_no_lookalike(path: &Path, trailing: &str) -> Result<()> {
     let suffixes = [trailing, "\n", "\r\n"].into_iter().filter(|suffix| !suffix.is_empty());
-    let Some((stray, suffix)) =
-        suffixes.map(|it| (with_suffix(path, it), it)).find(|(it, _)| it.exists())
-    else {
-        return Ok(path.to_owned());
+    let Some(lookalike) = suffixes.map(|it| with_suffix(path, it)).find(|it| it.exists()) else {
+        return Ok(());
     };
-    if !path.exists() {
-        warn_of_setup(format_args!(
-            "the database is in {stray:?}, whose name ends in white space; stop every server, and \
-             rename it and its -wal file to {path:?}"
-        ));
-        return Ok(stray);
-    }
-    let escaped = String::from_iter(suffix.bytes().map(|byte| format!("%{byte:02X}")));
-    let both = format!(
-        "there are two databases, {path:?} and {stray:?}, since a URL once ended in white space; \
-         merge them with `a2a-store --database sqlite:{0} import sqlite:{0}{escaped}`, and then \
-         move the second away",
-        path.display(),
-    );
-    // This URL has been writing to the second, so opening the first would hide its tasks.
-    if suffix == trailing {
-        return Err(Error::Config(both));
-    }
-    warn_of_setup(both);
-    Ok(path.to_owned())
+    let new_name = match path.exists() {
+        false => format!("{path:?}"),
+        true => format!("a new name, and then merge that into {path:?} with `a2a-store import`"),
+    };
+    Err(Error::Config(format!(
+        "there is a database {lookalike:?}, whose name ends in white space; stop every server, and \
+         rename it, with its -wal file, to {new_name}"
+    )))
 }
 
 /// `immutable=true` makes SQLite pass over the log, where a crash leaves the latest commits.

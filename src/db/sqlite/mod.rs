@@ -85,7 +85,8 @@ impl Sqlite {
         // SQLite reads a name that starts with `file:` as a URI.
         let in_uri =
             ["file://localhost", "file:"].iter().find_map(|it| path.to_str()?.strip_prefix(it));
-        let path = file::choose(in_uri.map_or(&*path, Path::new), trailing)?;
+        let path = in_uri.map_or(&*path, Path::new).to_owned();
+        file::check_has_no_lookalike(&path, trailing)?;
         let query = url.split_once('?').map_or("", |(_, query)| query);
         let has = |name: &str, value: &str| {
             url::form_urlencoded::parse(query.as_bytes())

@@ -74,15 +74,19 @@ mod on_a_server {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_file_whose_name_ends_in_a_newline_is_not_left_behind() {
+async fn a_file_whose_name_ends_in_a_newline_is_refused_until_it_is_renamed() {
     let db = Db::sqlite();
     let (from_a_file, escaped) = (format!("{}\n", db.url), format!("{}%0A", db.url));
     let stray = SqlTaskStore::connect(&escaped).await.unwrap();
     stray.create(working("stray")).await.unwrap();
     stray.close().await;
     for url in [&from_a_file, &db.url] {
-        assert_eq!(exported(url).await, 1);
-        assert_mentions(warnings(url, &["migrate"]).await.concat(), "ends in white space");
+        let refusal = SqlTaskStore::connect(url).await.unwrap_err().to_string();
+        assert_mentions(&refusal, "ends in white space");
+        assert!(
+            refusal.ends_with(&format!("-wal file, to {:?}", db.path("tasks.db"))),
+            "{refusal}"
+        );
     }
     assert!(!db.path("tasks.db").exists());
 
@@ -91,13 +95,12 @@ async fn a_file_whose_name_ends_in_a_newline_is_not_left_behind() {
     store.create(working("plain")).await.unwrap();
     store.close().await;
     std::fs::copy(other.path("tasks.db"), db.path("tasks.db")).unwrap();
-    assert_mentions(warnings(&db.url, &["status"]).await.concat(), "two databases");
-    let (code, _, errors) = run(&from_a_file, &["status"]).await;
+    let (code, _, errors) = run(&db.url, &["status"]).await;
     assert_eq!(code, 2);
+    assert_mentions(errors, "to a new name, and then merge");
 
-    let advice = Vec::from_iter(errors.split('`').nth(1).unwrap().split(' ').skip(1));
-    warnings("", &advice).await;
-    std::fs::remove_file(db.path("tasks.db\n")).unwrap();
+    std::fs::rename(db.path("tasks.db\n"), db.path("old.db")).unwrap();
+    warnings(&db.url, &["import", db.path("old.db").to_str().unwrap()]).await;
     assert_eq!(exported(&from_a_file).await, 2);
 }
 
