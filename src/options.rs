@@ -55,8 +55,6 @@ pub(crate) struct Settings {
     pub relaxed_durability: bool,
     pub listen: bool,
     pub migrate: bool,
-    /// A migration that fails is an error, even where the older format would do.
-    pub must_migrate: bool,
     pub read_only: bool,
 }
 
@@ -79,7 +77,6 @@ impl Default for StoreOptions {
                 relaxed_durability: false,
                 listen: true,
                 migrate: true,
-                must_migrate: false,
                 read_only: false,
             },
             max_task_bytes: 64 << 20,
@@ -186,8 +183,7 @@ impl StoreOptions {
 
     /// Whether opening may create the database and bring its schema up to date. Default: on.
     ///
-    /// A database that stays at format 1, because this is off or the user may not create tables,
-    /// still opens. Only [`ReplicaHandler`](crate::ReplicaHandler) needs format 2.
+    /// With this off, a database that is missing or has an older format is refused.
     pub fn migrate(mut self, migrate: bool) -> Self {
         self.settings.migrate = migrate;
         self
@@ -202,8 +198,7 @@ impl StoreOptions {
     /// Records each change of a task's state, with its time, its cause and the replica, for
     /// [`timeline`](crate::SqlTaskStore::timeline). Default: off.
     ///
-    /// It needs format 2, and adds one row to each such commit. Turn it on in every process that
-    /// writes tasks.
+    /// It adds one row to each such commit. Turn it on in every process that writes tasks.
     pub fn timeline(mut self, keep: bool) -> Self {
         self.timeline = keep;
         self

@@ -105,7 +105,7 @@ pub(crate) trait Connection: Send {
     async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>>;
 
     /// Inside a transaction, checks what a write needs, and makes its commit as hard as a write's.
-    async fn probe(&mut self, format: i64) -> Result<()>;
+    async fn probe(&mut self) -> Result<()>;
 
     /// Returns once Postgres's synchronous standbys, if it has any, hold all that is committed.
     async fn await_standbys(&mut self) -> Result<()> {

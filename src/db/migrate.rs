@@ -1,7 +1,6 @@
 //! The embedded migrations, and the format marker that says which have run.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use sqlx::SqlSafeStr;
 use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
@@ -9,10 +8,10 @@ use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
 use super::queries::catalog::{self, FormatMarker};
 use super::retry::while_busy;
 use super::sql::quoted;
-use super::{Database, Dialect, Fetch, Session, warn_of_setup};
+use super::{Database, Dialect, Fetch, Session};
 use crate::error::{Error, Result};
 
-/// The newest format that this version knows. All but `ReplicaHandler` works on format 1 too.
+/// The format that this version runs on. An older database is migrated, or read by `import`.
 const FORMAT: i64 = 2;
 
 const HOW_TO_MIGRATE: &str =
@@ -99,52 +98,27 @@ impl Database {
         if format == 0 {
             self.check_names(&mut session, format).await?;
         }
-        if format == 0 && !self.settings.migrate {
-            return Err(Error::Schema(format!(
-                "{} has no a2a-sql-store tables, and migration is off; {HOW_TO_MIGRATE}",
-                self.driver.location(),
-            )));
+        if !self.settings.migrate {
+            self.check_is_migrated(format)?;
         }
         if !self.settings.read_only {
             session.run(|connection| connection.adopt()).await?;
         }
         drop(session);
-        self.format.store(format, Relaxed);
-        if format < FORMAT && self.settings.migrate {
-            match self.migrate(format).await {
-                Ok(()) => self.format.store(FORMAT, Relaxed),
-                // A user that may not create tables goes on with those that it has.
-                Err(Error::Schema(cause)) if format > 0 && !self.settings.must_migrate => {
-                    warn_of_setup(format_args!("the database stays at format {format}: {cause}"));
-                }
-                Err(error) => return Err(error),
-            }
+        if format < FORMAT {
+            self.migrate(format).await?;
         }
         Ok(())
     }
 
-    /// The format that the database was last seen at.
-    pub fn format(&self) -> i64 {
-        self.format.load(Relaxed)
-    }
-
-    /// The format now. Someone may have migrated since the database was opened.
-    pub async fn current_format(self: &Arc<Self>) -> Result<i64> {
-        if self.format() < FORMAT {
-            self.format.fetch_max(usable_format(self).await?, Relaxed);
-        }
-        Ok(self.format())
-    }
-
-    /// Fails unless the tables of runs are there.
-    pub async fn require_format_2(self: &Arc<Self>) -> Result<()> {
-        match self.current_format().await? {
-            2.. => Ok(()),
-            format => Err(Error::Schema(format!(
-                "{} is at format {format}, and running agents needs format 2; {HOW_TO_MIGRATE}",
-                self.driver.location(),
-            ))),
-        }
+    /// Refuses a stored format that is older than this version's.
+    pub fn check_is_migrated(&self, format: i64) -> Result<()> {
+        let problem = match format {
+            FORMAT.. => return Ok(()),
+            0 => "has no a2a-sql-store tables".to_owned(),
+            _ => format!("is at format {format}, and this version needs format {FORMAT}"),
+        };
+        Err(Error::Schema(format!("{} {problem}; {HOW_TO_MIGRATE}", self.driver.location())))
     }
 
     async fn migrate(self: &Arc<Self>, stored_format: i64) -> Result<()> {

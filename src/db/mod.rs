@@ -16,7 +16,7 @@ pub(crate) mod sqlite;
 pub(crate) mod url;
 mod wipe;
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -54,7 +54,6 @@ pub(crate) struct Database {
     writers: Arc<Pool>,
     /// One connection for renewing leases, where the driver can keep one apart.
     reserved: Option<Arc<Pool>>,
-    format: AtomicI64,
     /// Whether a commit has been slow since the synchronous standbys were last seen to keep up.
     standbys_may_lag: AtomicBool,
     wiper: Wiper,
@@ -94,7 +93,6 @@ impl Database {
             statements_run: AtomicU64::new(0),
             retries: AtomicU64::new(0),
             reserved: size.has_reserved.then(|| Pool::new(1, Arc::default())),
-            format: AtomicI64::new(0),
             standbys_may_lag: AtomicBool::new(false),
             wiper: Wiper::default(),
             runtime: tokio::runtime::Handle::current(),

@@ -159,9 +159,9 @@ impl Session {
     }
 
     /// Shows that a write could be committed now, and leaves nothing changed.
-    pub async fn probe(mut self, format: i64) -> Result<()> {
+    pub async fn probe(mut self) -> Result<()> {
         self.begin(Begin::Write).await?;
-        match self.run(|connection| connection.probe(format)).await {
+        match self.run(|connection| connection.probe()).await {
             Ok(()) => self.commit().await,
             Err(error) => {
                 self.rollback().await;

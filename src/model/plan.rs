@@ -43,8 +43,6 @@ pub(crate) struct Rules {
     pub max_tasks: Option<u64>,
     /// The row of the counts that new tasks go in.
     pub shard: i64,
-    /// The database's format. A plan touches no table of a later one.
-    pub format: i64,
 }
 
 impl Plan {
@@ -118,9 +116,6 @@ impl Planner<'_> {
             }
             _ => self.plan_absent(),
         }?;
-        if self.rules.format < 2 {
-            return Ok(plan);
-        }
         let plan = plan.announced(&self.write.announce);
         Ok(if self.write.keep_timeline { plan.with_timeline(self.write) } else { plan })
     }

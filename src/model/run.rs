@@ -29,8 +29,7 @@ pub(crate) enum Phase {
 }
 
 /// The small columns of a row of `a2a_runs`. It counts only while its task's row has the same lease
-/// token or, for a wait, the same status, since a release that knows only format 1 changes tasks
-/// without it.
+/// token or, for a wait, the same status. A cancel or an edit can change the task and leave this row.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub(crate) struct RunRow {
     pub agent: String,

@@ -127,7 +127,7 @@ impl Planner<'_> {
             // Only a task that keeps events can have a wait for input.
             None => view.row.events_from.map(|_| RunEdit::Delete),
         };
-        Ok(plan.amended(|_, related| related.run = run.filter(|_| self.rules.format >= 2)))
+        Ok(plan.amended(|_, related| related.run = run))
     }
 
     fn open_turn(

@@ -123,7 +123,6 @@ impl Turn {
 
     async fn accept(self, lease: Lease, mut relay: Option<Relay>) -> Result<Reply, A2AError> {
         let (replica, feed) = (lease.replica.clone(), &self.store.shared.feed);
-        self.store.db().require_format_2().await?;
         let handover = replica.handover(&self)?;
         // A relay cannot leave this replica.
         let place = replica.enter(&self.task_id, handover.is_some() && relay.is_none()).await?;

@@ -52,7 +52,6 @@ impl Replica {
         else {
             return Ok(None);
         };
-        store.db().require_format_2().await?;
         let turn = turns.get(receipt.key.clone(), Mutex::default).lock_owned().await;
         Ok(Some(Candidate { receipt, store: store.clone(), turn }))
     }

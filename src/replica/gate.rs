@@ -225,7 +225,6 @@ impl TaskStore for Tasks {
         let metadata = metadata.as_ref().map(to_json).transpose()?;
         let cancel =
             Op::Cancel(CancelRequest { reason: None, metadata, own_tokens: own_tokens.clone() });
-        store.db().current_format().await?;
         let outcome = store.submit("cancel", self.0.write(store, task_id, cancel)).await?;
         self.0.poke(task_id);
         store.note_returned(&outcome);
@@ -260,7 +259,6 @@ impl PushConfigStore for PushConfigs {
         {
             return Err(pass(has_passed));
         }
-        store.db().require_format_2().await?;
         let row = store.push_configs().row_to_deliver(&mut config, false).await?;
         let write = self.replica.write(&store, &config.task_id, Op::Push(PushEdit::Save(row)));
         store.submit("save_push_config", write).await?;

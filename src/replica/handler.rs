@@ -124,8 +124,7 @@ impl ReplicaHandler {
     ///
     /// Whatever stands in the way.
     pub async fn health(&self) -> Result<()> {
-        self.replica.store.health().await?;
-        self.replica.store.db().require_format_2().await
+        self.replica.store.health().await
     }
 
     /// The store, as the request's owner sees it.

@@ -46,7 +46,6 @@ impl Replica {
     /// that other replicas could have renewed too.
     async fn renew(&self) -> Result<()> {
         let db = self.store.db();
-        db.require_format_2().await?;
         let mut transaction = db.reserved_transaction().await?;
         let heartbeat = Heartbeat {
             replica_id: self.id,

@@ -27,7 +27,6 @@ pub(super) async fn keep_scheduling(replica: Weak<Replica>) {
     let mut next_count = Instant::now();
     while let Some(replica) = replica.upgrade().filter(|it| !it.has_reached(Stage::Draining)) {
         let round = async {
-            replica.store.db().require_format_2().await?;
             let mut has_more =
                 replica.resume.is_some() && replica.start_parked(&mut damaged).await?;
             if Instant::now() >= next_deadlines {

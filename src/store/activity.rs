@@ -19,15 +19,15 @@ use crate::model::time::{instant, instant_ms};
 pub struct RunStatus {
     /// Where it stands.
     pub state: RunState,
-    /// The [name of its agent](crate::ReplicaHandlerBuilder::agent_name). `None` if its replica
-    /// knows only format 1.
+    /// The [name of its agent](crate::ReplicaHandlerBuilder::agent_name). `None` for a turn
+    /// that was open when its database was migrated from format 1.
     pub agent: Option<String>,
     /// The [name of the replica](crate::ReplicaHandlerBuilder::replica_name) that holds it. `None`
     /// while it waits for any replica, or if its own has no heartbeat.
     pub replica: Option<String>,
     /// One more than its crashes so far.
     pub attempt: u32,
-    /// When its message was accepted. `None` if its replica knows only format 1.
+    /// When its message was accepted. `None` where [`Self::agent`] is.
     pub accepted_at: Option<OffsetDateTime>,
     /// When its lease runs out unless it is renewed, by the database's clock.
     pub lease_expires_at: OffsetDateTime,
@@ -81,12 +81,12 @@ pub(super) struct Activities(HashMap<String, Activity>);
 
 impl Activities {
     /// A task that no replica has run costs no query.
-    pub async fn read(db: impl Fetch, format: i64, rows: Vec<&TaskRow>) -> Result<Self> {
+    pub async fn read(db: impl Fetch, rows: Vec<&TaskRow>) -> Result<Self> {
         let may_have_some = |row: &&TaskRow| row.lease_token.or(row.events_from).is_some();
         let ids = Vec::from_iter(rows.into_iter().filter(may_have_some).map(|row| row.id.clone()));
         match ids.is_empty() {
             true => Ok(Self(HashMap::new())),
-            false => activity::of_tasks(db, format, &ids).await.map(Self),
+            false => activity::of_tasks(db, &ids).await.map(Self),
         }
     }
 
@@ -114,19 +114,7 @@ impl Activities {
 }
 
 impl SqlTaskStore {
-    pub(super) async fn activities(&self, rows: Vec<&TaskRow>) -> Result<Activities> {
-        // A lease may be the first sign that someone has migrated the database since it was opened.
-        let format = match rows.iter().any(|row| row.lease_token.is_some()) {
-            true => self.db().current_format().await?,
-            false => self.db().format(),
-        };
-        Activities::read(self.db(), format, rows).await
-    }
-
     pub(super) async fn replicas_and_queue(&self) -> Result<(Vec<ReplicaStatus>, QueueStatus)> {
-        if self.db().current_format().await? < 2 {
-            return Ok(Default::default());
-        }
         let held = activity::held(self.db()).await?;
         let replicas = activity::replicas(self.db()).await?.into_iter().map(|replica| {
             let held = held.iter().find(|held| held.replica_id == Some(replica.id));

@@ -149,7 +149,7 @@ impl SqlTaskStore {
     }
 
     pub(crate) async fn stored_deliveries(&self, task_id: &str) -> Result<Vec<StoredDelivery>> {
-        if !is_key(task_id) || self.db().current_format().await? < 2 {
+        if !is_key(task_id) {
             return Ok(Vec::new());
         }
         let ids = [task_id.to_owned()];
@@ -158,12 +158,11 @@ impl SqlTaskStore {
 
     fn owed_pages(&self) -> BoxStream<'static, Result<Vec<StoredDelivery>>> {
         let next = async |(store, after): (Self, DeliveryRow)| {
-            if store.db().current_format().await? < 2 {
-                return Ok::<_, Error>(None);
-            }
             let page = deliveries::owed(store.db(), store.owner(), &after, ROWS_PER_PAGE);
             let page = store.traced("list_deliveries", page).await?;
-            Ok(page.last().map(|last| last.row.clone()).map(|last| (page, (store, last))))
+            Ok::<_, Error>(
+                page.last().map(|last| last.row.clone()).map(|last| (page, (store, last))),
+            )
         };
         stream::try_unfold((self.clone(), DeliveryRow::default()), next).boxed()
     }
@@ -200,10 +199,7 @@ impl SqlTaskStore {
 
     /// Counts the backlog, and keeps it for [`Self::stats`].
     pub(crate) async fn count_backlog(&self) -> Result<WebhookBacklog> {
-        let Backlog { owed, given_up, age_ms } = match self.db().current_format().await? {
-            2.. => deliveries::backlog(self.db()).await?,
-            _ => Backlog::default(),
-        };
+        let Backlog { owed, given_up, age_ms } = deliveries::backlog(self.db()).await?;
         metrics::webhook_backlog(owed, given_up, Duration::from_millis(age_ms));
         let backlog = WebhookBacklog { owed, age_ms, given_up };
         *lock(&self.shared.backlog) = backlog;

@@ -67,7 +67,8 @@ impl SqlTaskStore {
     }
 
     pub(super) async fn record_of(&self, stored: Option<FullTask>) -> Result<Option<TaskRecord>> {
-        let activities = self.activities(stored.iter().map(|it| &it.row).collect()).await?;
+        let activities =
+            Activities::read(self.db(), stored.iter().map(|it| &it.row).collect()).await?;
         stored.iter().for_each(|FullTask { row, task }| self.note_read(task, row.stamp()));
         Ok(stored.map(|stored| TaskRecord::new(stored, &activities)))
     }

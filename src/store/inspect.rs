@@ -88,7 +88,10 @@ impl SqlTaskStore {
             }
             match usable_format(self.db().reader().await?).await? {
                 0 => Err(Error::Schema("the store's tables are gone".to_owned())),
-                format => self.db().writer().await?.probe(format).await,
+                format => {
+                    self.db().check_is_migrated(format)?;
+                    self.db().writer().await?.probe().await
+                }
             }
         };
         // The first try may only have found that an idle connection had died.

@@ -12,9 +12,9 @@ use time::OffsetDateTime;
 
 use super::activity::Activities;
 use super::{RunStatus, SqlTaskStore, TaskQuery, TaskRecord};
+use crate::db::Session;
 use crate::db::queries::listing;
 use crate::db::queries::pages::PageQuery;
-use crate::db::{Session, usable_format};
 use crate::engine::walk::Walk;
 use crate::error::{Error, Result};
 use crate::model::cursor;
@@ -143,7 +143,8 @@ impl SqlTaskStore {
         let page = PageQuery { filter: &filter, after: after.as_ref(), size, parts: SUMMARY_PARTS }
             .read(self.db());
         let matches: Matches<FullTask> = self.traced("summaries", page).await?;
-        let activities = self.activities(matches.items.iter().map(|it| &it.row).collect()).await?;
+        let activities =
+            Activities::read(self.db(), matches.items.iter().map(|it| &it.row).collect()).await?;
         Ok(Page::from_matches(matches, |stored| TaskSummary::new(stored, &activities)))
     }
 
@@ -175,9 +176,8 @@ impl SqlTaskStore {
                     parts: SUMMARY_PARTS,
                 };
                 let matches: Matches<FullTask> = page.read_in(&mut snapshot).await?;
-                let (format, rows) =
-                    (usable_format(&mut snapshot).await?, matches.items.iter().map(|it| &it.row));
-                let activities = Activities::read(&mut snapshot, format, rows.collect()).await?;
+                let rows = matches.items.iter().map(|it| &it.row).collect();
+                let activities = Activities::read(&mut snapshot, rows).await?;
                 Ok((Page::from_matches(matches, |it| TaskSummary::new(it, &activities)), snapshot))
             };
             let (page, mut snapshot) = store.traced("summaries", read).await?;

@@ -80,11 +80,9 @@ impl StoreOptions {
     ///
     /// # Errors
     ///
-    /// As [`Self::connect`]. [`Error::Schema`] also if the database stays at an older format.
+    /// As [`Self::connect`].
     pub async fn run_migrations(&self, url: &str) -> Result<()> {
-        let mut options = self.clone().migrate(true);
-        options.settings.must_migrate = true;
-        options.connect(url).await?.close().await;
+        self.clone().migrate(true).connect(url).await?.close().await;
         Ok(())
     }
 

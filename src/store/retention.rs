@@ -106,8 +106,7 @@ impl SqlTaskStore {
         let Some(age) = age else {
             return Ok(0);
         };
-        let format = self.db().current_format().await?;
-        retention::count_old_tasks(self.db(), format, old(clock::ago(age))).await
+        retention::count_old_tasks(self.db(), old(clock::ago(age))).await
     }
 
     async fn excess_over(&self, cap: u64) -> Result<u64> {
@@ -118,9 +117,9 @@ impl SqlTaskStore {
     /// Deletes the tasks that are `old`: all of them, or enough to get down to `cap`.
     async fn expire(&self, old: Old, cap: Option<u64>, damage: &mut Option<Error>) -> Result<u64> {
         let (mut removed, mut last_round) = (0, Vec::new());
-        let (format, mut place) = (self.db().current_format().await?, i64::MIN);
+        let mut place = i64::MIN;
         loop {
-            let round = retention::old_tasks(self.db(), format, old, place, TASKS_PER_ROUND);
+            let round = retention::old_tasks(self.db(), old, place, TASKS_PER_ROUND);
             let mut round = round.await?;
             place = round.first().map_or(place, |task| task.place);
             if let Some(cap) = cap {

@@ -46,7 +46,7 @@ impl SqlTaskStore {
     ///
     /// Only [the common ones](Self#errors). A missing task has no entries.
     pub async fn timeline(&self, id: &str) -> Result<Vec<TimelineEntry>> {
-        if !is_key(id) || self.db().current_format().await? < 2 {
+        if !is_key(id) {
             return Ok(Vec::new());
         }
         let stored = self.traced("timeline", timeline::entries(self.db(), id)).await?;

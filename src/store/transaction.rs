@@ -60,9 +60,9 @@ impl<DB: Backend> InTransaction<'_, DB> {
     pub async fn record(&mut self, id: &str) -> Result<Option<TaskRecord>> {
         let read = content::full_task(DB::lend(self.connection).0, id, self.store.owner());
         let stored = self.store.traced("get", read).await?;
-        let (connection, format) = (DB::lend(self.connection).0, self.store.db().format());
+        let connection = DB::lend(self.connection).0;
         let rows = stored.iter().map(|stored| &stored.row).collect();
-        let activities = Activities::read(connection, format, rows).await?;
+        let activities = Activities::read(connection, rows).await?;
         Ok(stored.map(|stored| TaskRecord::new(stored, &activities)))
     }
 

@@ -5,9 +5,9 @@ use std::fmt;
 use serde::Serialize;
 
 use super::SqlTaskStore;
+use crate::db::Session;
 use crate::db::queries::integrity::{self, Orphan, WrongCount};
 use crate::db::queries::push;
-use crate::db::{Session, usable_format};
 use crate::engine::walk::{Walk, readable_ids};
 use crate::error::{Error, Result};
 use crate::model::body::labels;
@@ -114,8 +114,7 @@ impl SqlTaskStore {
                 let reason = format!("the count of {state} tasks{whose} is off by {excess:+}");
                 report.add(Problem::new(None, reason));
             }
-            let format = usable_format(&mut snapshot).await?;
-            for Orphan { table, task_id } in integrity::orphans(&mut snapshot, format).await? {
+            for Orphan { table, task_id } in integrity::orphans(&mut snapshot).await? {
                 let reason = format!("{table} has rows for a task or version that does not exist");
                 report.add(Problem::new(Some(&task_id), reason));
             }

@@ -13,13 +13,7 @@ const TASKS: [&str; 2] = ["0", "1"];
 
 /// A database at format 1. Ann owns the first of `TASKS`, and Bob the second.
 async fn at_format_1(db: &Db) {
-    db.restore("format-1/database").await;
-    db.execute("DELETE FROM a2a_tasks").await;
-    let store = db.store_with(StoreOptions::new().migrate(false)).await;
-    for (id, owner) in TASKS.into_iter().zip(["ann", "bob"]) {
-        store.for_owner(owner).unwrap().put(task(id, TaskState::InputRequired)).await.unwrap();
-    }
-    store.close().await;
+    db.restore_format_1_with([(TASKS[0], "ann"), (TASKS[1], "bob")]).await;
 }
 
 /// Returns the tables that the migration added. Each gets a row for each of `TASKS`.
@@ -124,24 +118,21 @@ async fn the_migration_can_run_twice(db: &Db) {
 #[cfg(feature = "cli")]
 mod reading {
     use super::*;
-    use crate::cli::succeed;
+    use crate::cli::{run, succeed};
 
-    on_both!(format_1_is_read_without_being_migrated);
+    on_both!(format_1_is_imported_unchanged_and_otherwise_refused);
 
-    async fn format_1_is_read_without_being_migrated(db: &Db) {
+    async fn format_1_is_imported_unchanged_and_otherwise_refused(db: &Db) {
         db.restore("format-1/database").await;
         let tables = db.tables().await;
         let backup = fixture_text(db.pick("format-1/sqlite.backup", "format-1/postgres.backup"));
 
-        assert_eq!(json_lines(&succeed(db, &["status", "--json"]).await)[0]["format"], 1);
-        let listed = succeed(db, &["list"]).await;
-        for id in ["bare", "ended", "streaming", "waiting"] {
-            assert_mentions(&listed, id);
+        for command in ["status", "list", "export", "verify"] {
+            let refused = run(db, &[command]).await;
+            assert_ne!(refused.code, 0, "{command}");
+            assert_mentions(&refused.err, "is at format 1");
+            assert_mentions(&refused.err, "a2a-store migrate");
         }
-        // This task has a lease, and so would have a run's row in format 2.
-        assert_mentions(succeed(db, &["show", "streaming"]).await, "three");
-        assert_eq!(succeed(db, &["export", "--format", "backup"]).await, backup);
-        succeed(db, &["verify"]).await;
         let copy = db.sibling().await;
         succeed(&copy, &["import", &db.url]).await;
         assert_eq!(succeed(&copy, &["export", "--format", "backup"]).await, backup);
@@ -164,6 +155,7 @@ mod roles {
         a_role_gets_the_rights_on_the_new_tables_that_it_has_on_the_old,
         a_role_that_may_delete_a_task_needs_no_rights_on_the_new_tables,
         row_security_opens_the_new_tables_no_further_than_the_old,
+        a_role_that_may_not_migrate_is_refused_at_format_1,
     );
 
     const ROW_RIGHTS: &str = "SELECT, INSERT, UPDATE, DELETE";
@@ -225,6 +217,13 @@ mod roles {
         // The view calls this one, which reads with its caller's own rights.
         assert_eq!(outsider.db.texts(callable).await, ["a2a_is_visible_v2"]);
         agent.assert_runs_a_turn().await;
+    }
+
+    async fn a_role_that_may_not_migrate_is_refused_at_format_1(db: &Db) {
+        at_format_1(db).await;
+        let agent = Role::granted(db, READ_AND_WRITE).await;
+        let refusal = StoreOptions::new().connect(&agent.db.url).await.unwrap_err();
+        assert_mentions(refusal, "run `a2a-store migrate` as one that may");
     }
 
     async fn a_role_that_may_delete_a_task_needs_no_rights_on_the_new_tables(db: &Db) {

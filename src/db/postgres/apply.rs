@@ -24,7 +24,7 @@ macro_rules! apply_v1 {
     };
 }
 
-/// The statement for a batch that touches only the tables of format 1.
+/// For a batch that has no [`Side`], which spares it the second function.
 pub(in crate::db) const APPLY: &str = concat!("SELECT ", apply_v1!(), ", ", durability!("$10"));
 pub(in crate::db) const APPLY_2: &str =
     concat!("SELECT a2a_apply_v2(", apply_v1!(), ", $11::jsonb), ", durability!("$10"));

@@ -208,7 +208,7 @@ impl Connection for PostgresConnection {
         self.unguard(has_begun, stale).await
     }
 
-    async fn probe(&mut self, format: i64) -> Result<()> {
+    async fn probe(&mut self) -> Result<()> {
         // A commit that waits for a standby outlasts its client, so only one probe may be doing so.
         let one_at_a_time = format!(
             "SELECT pg_advisory_xact_lock({}, 'a2a_tasks'::regclass::oid::int)",
@@ -222,8 +222,7 @@ impl Connection for PostgresConnection {
             }
             _ => error,
         })?;
-        let stale = format!("a2a_apply_v1({})", ["'{}'"; 9].join(", "));
-        let apply = if format >= 2 { format!("a2a_apply_v2({stale}, '[]')") } else { stale };
+        let apply = format!("a2a_apply_v2(a2a_apply_v1({}), '[]')", ["'{}'"; 9].join(", "));
         // These touch no row, and need the rights that any task's writes do.
         let may_insert = ["a2a_tasks", "a2a_task_bodies", "a2a_task_changes", "a2a_task_counts"]
             .map(|table| format!("INSERT INTO {table} SELECT * FROM {table} WHERE false; "));

@@ -7,10 +7,9 @@ use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 
-list_statements!(OF_TASKS, OF_TASKS_2, REPLICAS, HELD);
+list_statements!(OF_TASKS, REPLICAS, HELD);
 
 /// A task's lease, with its run's row if it has one, and what its webhooks are owed.
-#[derive(Default)]
 pub(crate) struct Activity {
     pub lease_expires_ms: Option<i64>,
     pub now_ms: i64,
@@ -23,29 +22,19 @@ pub(crate) struct Activity {
     pub webhooks_owed: i64,
 }
 
-fn lease_columns(dialect: Dialect) -> String {
-    format!(
-        "t.id, CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms END, {}",
-        dialect.now_ms()
-    )
-}
-
 /// Joins a run's row `r` to the task `t` whose lease it has.
 fn open_turn(dialect: Dialect) -> String {
     format!("task_id = t.id AND {}lease_token = t.lease_token", dialect.pick("r.", ""))
 }
 
 static OF_TASKS: Statement = Statement::new(|dialect| {
-    format!("SELECT {} FROM {}", lease_columns(dialect), listed_tasks(dialect))
-});
-
-static OF_TASKS_2: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT {}, r.agent, (SELECT name FROM a2a_replicas WHERE id = r.replica_id), r.phase, \
+        "SELECT t.id, CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms END, {}, \
+         r.agent, (SELECT name FROM a2a_replicas WHERE id = r.replica_id), r.phase, \
          r.attempt, r.accepted_at, r.deadline_ms, (SELECT count(*) FROM a2a_deliveries d \
          WHERE d.task_id = t.id AND d.sent_version <> t.version \
          AND (d.due_ms IS NOT NULL OR d.tries = 0)) FROM {} {}",
-        lease_columns(dialect),
+        dialect.now_ms(),
         listed_tasks(dialect),
         dialect.left_join("a2a_runs", "r", &open_turn(dialect)),
     )
@@ -53,29 +42,23 @@ static OF_TASKS_2: Statement = Statement::new(|dialect| {
 
 pub(crate) async fn of_tasks(
     mut db: impl Fetch,
-    format: i64,
     ids: &[String],
 ) -> Result<HashMap<String, Activity>> {
     let decode = |row: &Row| {
-        let (lease_expires_ms, now_ms) = (row.optional_int(1)?, row.int(2)?);
-        let lease = Activity { lease_expires_ms, now_ms, ..Activity::default() };
-        let activity = match format {
-            2.. => Activity {
-                agent: row.optional_string(3)?,
-                replica: row.optional_string(4)?,
-                is_queued: row.optional_text(5)? == Some("queued"),
-                attempt: row.optional_int(6)?,
-                accepted_at: row.optional_int(7)?,
-                deadline_ms: row.optional_int(8)?,
-                webhooks_owed: row.int(9)?,
-                ..lease
-            },
-            _ => lease,
+        let activity = Activity {
+            lease_expires_ms: row.optional_int(1)?,
+            now_ms: row.int(2)?,
+            agent: row.optional_string(3)?,
+            replica: row.optional_string(4)?,
+            is_queued: row.optional_text(5)? == Some("queued"),
+            attempt: row.optional_int(6)?,
+            accepted_at: row.optional_int(7)?,
+            deadline_ms: row.optional_int(8)?,
+            webhooks_owed: row.int(9)?,
         };
         Ok((row.string(0)?, activity))
     };
-    let statement = if format >= 2 { &OF_TASKS_2 } else { &OF_TASKS };
-    db.fetch(statement.sql(), &[Arg::Texts(ids)]).await?.iter().map(decode).collect()
+    db.fetch(OF_TASKS.sql(), &[Arg::Texts(ids)]).await?.iter().map(decode).collect()
 }
 
 pub(crate) struct ReplicaRow {

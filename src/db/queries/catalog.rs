@@ -7,12 +7,16 @@ use crate::error::Result;
 list_statements!(HAS_FORMAT, FORMAT, COLUMNS, IDENTITY, DISK_SIZE, WITHOUT_KEY);
 
 /// The tables whose rows belong to a task, and go with it.
-pub(super) const CHILD_TABLES: [&str; 4] =
-    ["a2a_task_bodies", "a2a_task_changes", "a2a_task_labels", "a2a_push_configs"];
-
-/// Those that format 2 adds.
-pub(super) const CHILD_TABLES_2: [&str; 4] =
-    ["a2a_runs", "a2a_deliveries", "a2a_receipts", "a2a_timeline"];
+pub(super) const CHILD_TABLES: [&str; 8] = [
+    "a2a_task_bodies",
+    "a2a_task_changes",
+    "a2a_task_labels",
+    "a2a_push_configs",
+    "a2a_runs",
+    "a2a_deliveries",
+    "a2a_receipts",
+    "a2a_timeline",
+];
 
 /// The latest row of `a2a_format`.
 pub(crate) struct FormatMarker {
@@ -96,7 +100,7 @@ static DISK_SIZE: Statement = Statement::new(|dialect| {
         format!(
             "SELECT sum(pg_total_relation_size(to_regclass(name)))::bigint \
              FROM unnest(ARRAY['a2a_tasks', 'a2a_task_counts', 'a2a_replicas', '{}']) name",
-            [&CHILD_TABLES[..], &CHILD_TABLES_2].concat().join("', '"),
+            CHILD_TABLES.join("', '"),
         ),
     )
 });

@@ -11,7 +11,7 @@ use crate::model::delivery::{DeliveryRow, StoredDelivery};
 use crate::model::log::Position;
 use crate::model::push::PushRow;
 
-list_statements!(OF_TASKS, OWED, PAGE, LOCK, PUT, REMOVE, DUE, CLAIMED, BACKLOG);
+list_statements!(OF_TASKS, OWED, LOCK, PUT, REMOVE, DUE, CLAIMED, BACKLOG);
 
 const KEY: &str = "task_id text, config_id text";
 const REST: &str = "agent text, sent_version bigint, sent_write_id bigint, host bigint, \
@@ -92,21 +92,6 @@ pub(crate) async fn owed(
     let (task_id, config_id) = (Arg::Text(&after.task_id), Arg::Text(&after.config_id));
     let args = [Arg::Text(owner), Arg::Int(since), task_id, config_id, Arg::Int(limit)];
     db.fetch(OWED.sql(), &args).await?.iter().map(decode).collect()
-}
-
-static PAGE: Statement = Statement::new(|dialect| {
-    let page = "(SELECT * FROM a2a_deliveries WHERE task_id >= $2 ORDER BY task_id LIMIT $3) d";
-    select(dialect, page)
-});
-
-/// The first `limit` of all deliveries, by task from `first_id` on.
-pub(crate) async fn page(
-    mut db: impl Fetch,
-    first_id: &str,
-    limit: i64,
-) -> Result<Vec<StoredDelivery>> {
-    let args = [Arg::Text(""), Arg::Text(first_id), Arg::Int(limit)];
-    db.fetch(PAGE.sql(), &args).await?.iter().map(decode).collect()
 }
 
 static LOCK: Statement = Statement::new(|dialect| {

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::catalog::{CHILD_TABLES, CHILD_TABLES_2};
+use super::catalog::CHILD_TABLES;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
 use crate::model::row::Labels;
 
-list_statements!(LABELS, WRONG_COUNTS, ORPHANS, ORPHANS_2);
+list_statements!(LABELS, WRONG_COUNTS, ORPHANS);
 
 static LABELS: Statement = Statement::new(|dialect| {
     format!(
@@ -56,7 +56,7 @@ pub(crate) struct Orphan {
     pub task_id: String,
 }
 
-fn orphans_of(tables: &[&str]) -> String {
+static ORPHANS: Statement = Statement::new(|_| {
     let of_table = |table: &&str| {
         let written = if *table == "a2a_task_changes" { " AND t.version >= c.version" } else { "" };
         format!(
@@ -64,15 +64,10 @@ fn orphans_of(tables: &[&str]) -> String {
              NOT EXISTS (SELECT 1 FROM a2a_tasks t WHERE t.id = c.task_id{written})"
         )
     };
-    Vec::from_iter(tables.iter().map(of_table)).join(" UNION ALL ")
-}
+    Vec::from_iter(CHILD_TABLES.iter().map(of_table)).join(" UNION ALL ")
+});
 
-static ORPHANS: Statement = Statement::new(|_| orphans_of(&CHILD_TABLES));
-static ORPHANS_2: Statement =
-    Statement::new(|_| orphans_of(&[&CHILD_TABLES[..], &CHILD_TABLES_2].concat()));
-
-pub(crate) async fn orphans(mut db: impl Fetch, format: i64) -> Result<Vec<Orphan>> {
-    let statement = if format >= 2 { &ORPHANS_2 } else { &ORPHANS };
+pub(crate) async fn orphans(mut db: impl Fetch) -> Result<Vec<Orphan>> {
     let decode = |row: &Row| Ok(Orphan { table: row.string(0)?, task_id: row.string(1)? });
-    db.fetch(statement.sql(), &[]).await?.iter().map(decode).collect()
+    db.fetch(ORPHANS.sql(), &[]).await?.iter().map(decode).collect()
 }

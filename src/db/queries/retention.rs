@@ -8,19 +8,16 @@ use crate::model::row::TaskRow;
 
 list_statements!(
     ENDED,
-    ENDED_2,
     COUNT_ENDED,
-    COUNT_ENDED_2,
     IDLE,
     COUNT_IDLE,
     COUNT_OWED,
     DUE_FOR_TRIM,
     LOCK_CAP,
-    LOCK_EARLIEST_ENDED,
-    LOCK_EARLIEST_ENDED_2
+    LOCK_EARLIEST_ENDED
 );
 
-/// From format 2 on, a task `t` stays while a webhook is owed its ending.
+/// A task `t` stays while a webhook is owed its ending.
 const NOT_OWED: &str = " AND (SELECT count(due_ms) FROM a2a_deliveries WHERE task_id = t.id) = 0";
 
 /// Which tasks are old, by a time in nanoseconds.
@@ -40,15 +37,12 @@ fn idle(dialect: Dialect) -> String {
     )
 }
 
-fn ended(condition: &str) -> String {
+static ENDED: Statement = Statement::new(|_| {
     format!(
         "SELECT id, revision, ended_at FROM a2a_tasks t WHERE ended_at < $1 AND ended_at >= $3\
-         {condition} ORDER BY ended_at LIMIT $2"
+         {NOT_OWED} ORDER BY ended_at LIMIT $2"
     )
-}
-
-static ENDED: Statement = Statement::new(|_| ended(""));
-static ENDED_2: Statement = Statement::new(|_| ended(NOT_OWED));
+});
 static IDLE: Statement =
     Statement::new(|dialect| format!("SELECT id, revision, $3 + 0 {} LIMIT $2", idle(dialect)));
 
@@ -61,13 +55,12 @@ pub(crate) struct OldTask {
 
 pub(crate) async fn old_tasks(
     mut db: impl Fetch,
-    format: i64,
     old: Old,
     from_place: i64,
     limit: i64,
 ) -> Result<Vec<OldTask>> {
     let (statement, time) = match old {
-        Old::EndedBefore(time) => (if format >= 2 { &ENDED_2 } else { &ENDED }, time),
+        Old::EndedBefore(time) => (&ENDED, time),
         Old::IdleSince(time) => (&IDLE, time),
     };
     let args = [Arg::Int(time), Arg::Int(limit), Arg::Int(from_place)];
@@ -76,15 +69,14 @@ pub(crate) async fn old_tasks(
     db.fetch(statement.sql(), &args).await?.iter().map(decode).collect()
 }
 
-const COUNT: &str = "SELECT count(*) FROM a2a_tasks t WHERE ended_at < $1";
-static COUNT_ENDED: Statement = Statement::new(|_| COUNT.into());
-static COUNT_ENDED_2: Statement = Statement::new(|_| format!("{COUNT}{NOT_OWED}"));
+static COUNT_ENDED: Statement =
+    Statement::new(|_| format!("SELECT count(*) FROM a2a_tasks t WHERE ended_at < $1{NOT_OWED}"));
 static COUNT_IDLE: Statement =
     Statement::new(|dialect| format!("SELECT count(*) {}", idle(dialect)));
 
-pub(crate) async fn count_old_tasks(mut db: impl Fetch, format: i64, old: Old) -> Result<u64> {
+pub(crate) async fn count_old_tasks(mut db: impl Fetch, old: Old) -> Result<u64> {
     let (statement, time) = match old {
-        Old::EndedBefore(time) => (if format >= 2 { &COUNT_ENDED_2 } else { &COUNT_ENDED }, time),
+        Old::EndedBefore(time) => (&COUNT_ENDED, time),
         Old::IdleSince(time) => (&COUNT_IDLE, time),
     };
     Row::count(&db.fetch(statement.sql(), &[Arg::Int(time)]).await?)
@@ -99,11 +91,8 @@ static COUNT_OWED: Statement = Statement::new(|dialect| {
 });
 
 /// How many ended tasks stay only for a webhook.
-pub(crate) async fn count_owed(mut db: impl Fetch, format: i64) -> Result<u64> {
-    match format {
-        2.. => Row::count(&db.fetch(COUNT_OWED.sql(), &[]).await?),
-        _ => Ok(0),
-    }
+pub(crate) async fn count_owed(mut db: impl Fetch) -> Result<u64> {
+    Row::count(&db.fetch(COUNT_OWED.sql(), &[]).await?)
 }
 
 static DUE_FOR_TRIM: Statement = Statement::new(|_| {
@@ -131,25 +120,20 @@ pub(crate) async fn lock_cap(mut db: impl Fetch) -> Result<()> {
     db.fetch(LOCK_CAP.sql(), &[]).await.map(drop)
 }
 
-fn lock_ended(dialect: Dialect, condition: &str) -> String {
+static LOCK_EARLIEST_ENDED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT {} FROM a2a_tasks t WHERE t.ended_at IS NOT NULL{condition} \
+        "SELECT {} FROM a2a_tasks t WHERE t.ended_at IS NOT NULL{NOT_OWED} \
          ORDER BY t.ended_at LIMIT $1{}",
         row_columns(dialect),
         dialect.skip_locked(),
     )
-}
-
-static LOCK_EARLIEST_ENDED: Statement = Statement::new(|dialect| lock_ended(dialect, ""));
-static LOCK_EARLIEST_ENDED_2: Statement = Statement::new(|dialect| lock_ended(dialect, NOT_OWED));
+});
 
 /// Passes over the rows that others have locked. A damaged row is an error in its own place.
 pub(crate) async fn lock_earliest_ended(
     mut db: impl Fetch,
-    format: i64,
     limit: i64,
 ) -> Result<Vec<Result<TaskRow>>> {
-    let statement = if format >= 2 { &LOCK_EARLIEST_ENDED_2 } else { &LOCK_EARLIEST_ENDED };
-    let rows = db.fetch(statement.sql(), &[Arg::Int(limit)]).await?;
+    let rows = db.fetch(LOCK_EARLIEST_ENDED.sql(), &[Arg::Int(limit)]).await?;
     Ok(rows.iter().map(|row| decode_row(row, 0)).collect())
 }

@@ -452,7 +452,7 @@ fn labeled_task(state: &str) -> Arc<a2a::Task> {
 /// Plans the `n`th write to the task "x".
 fn plan(op: Op, n: i64, view: Option<&TaskView>) -> Plan {
     let write = Write::new("x", op, None, n, 0);
-    let rules = Rules { max_task_bytes: 1000, max_tasks: None, format: 2, shard: 0 };
+    let rules = Rules { max_task_bytes: 1000, max_tasks: None, shard: 0 };
     Planner { write: &write, rules, revision: n }.plan(view, None).ok().unwrap()
 }
 

@@ -194,7 +194,7 @@ impl Connection for FileConnection {
         })
     }
 
-    async fn probe(&mut self, _format: i64) -> Result<()> {
+    async fn probe(&mut self) -> Result<()> {
         // The row goes again, but its page is written, so the commit needs room on the disk.
         self.execute(
             "INSERT INTO a2a_task_counts VALUES ('', 'probe', -1, 0); \

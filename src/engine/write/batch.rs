@@ -71,7 +71,7 @@ async fn commit_locked(
         bytes += job.plan().map_or(0, |_| job.bytes_to_send());
     }
     let evictions = match max_tasks {
-        Some(max_tasks) => capacity::make_room(session, jobs, max_tasks, rules.format).await?,
+        Some(max_tasks) => capacity::make_room(session, jobs, max_tasks).await?,
         None => Vec::new(),
     };
     send(session, jobs, &evictions).await?;

@@ -46,7 +46,6 @@ pub(super) async fn make_room(
     session: &mut Session,
     jobs: &mut [Job],
     max_tasks: u64,
-    format: i64,
 ) -> Result<Vec<Mutation>> {
     let cap = i64::try_from(max_tasks).unwrap_or(i64::MAX);
     let Counts { mut total, mut active } = Counts::read(&mut *session).await?;
@@ -57,10 +56,10 @@ pub(super) async fn make_room(
 
     let wanted = batch_size + SPARE_VICTIMS + (total - cap).clamp(0, MAX_EXTRA_EVICTIONS);
     // A row that cannot be read is left for `verify` to name; it must not stop every create.
-    let ended = retention::lock_earliest_ended(&mut *session, format, wanted).await?;
+    let ended = retention::lock_earliest_ended(&mut *session, wanted).await?;
     if (ended.len() as i64) < wanted {
         // A receiver that is down must not stop new tasks, so those that wait for it take no room.
-        total -= retention::count_owed(session, format).await? as i64;
+        total -= retention::count_owed(session).await? as i64;
     }
     let ended = ended.into_iter().flatten();
     let ended = Vec::from_iter(ended.filter(|row| jobs.iter().all(|job| job.write.id != row.id)));

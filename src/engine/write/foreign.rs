@@ -23,7 +23,7 @@ impl Writer {
         // The transaction holds a row of the counts until it ends, so new tasks use none of a lane's.
         let shard =
             connection.dialect().pick(0, COUNT_SHARDS + random_id().rem_euclid(COUNT_SHARDS));
-        let rules = Rules { shard, ..self.shared.current(self.lanes[0].1) };
+        let rules = Rules { shard, ..self.lanes[0].1 };
         for _ in 0..TRIES {
             let mut rows = tasks::lock(&mut *connection, slice::from_ref(&write.id)).await?;
             let row = rows.remove(&write.id).transpose()?;

@@ -100,8 +100,7 @@ impl Lane {
 
     async fn commit(&mut self, mut jobs: Vec<Job>) {
         let (db, started) = (&self.shared.db, Instant::now());
-        let rules = self.shared.current(self.rules);
-        match batch::commit(db, &mut jobs, rules, &self.attempt_timeout).await {
+        match batch::commit(db, &mut jobs, self.rules, &self.attempt_timeout).await {
             Ok(evicted) => {
                 (self.backoff, self.attempt_timeout) =
                     (Backoff::default(), AttemptTimeout::new(&db.settings));

@@ -55,11 +55,6 @@ struct Shared {
 }
 
 impl Shared {
-    /// A lane's rules, for the format that the database has now.
-    fn current(&self, rules: Rules) -> Rules {
-        Rules { format: self.db.format(), ..rules }
-    }
-
     fn forget(&self, id: &str) {
         let displaced = lock(&self.cache).set(id, None);
         drop(displaced);
@@ -97,7 +92,6 @@ impl Writer {
                 max_task_bytes: options.max_task_bytes,
                 max_tasks: options.retention.max_tasks,
                 shard: (first_shard + index) % shards,
-                format: shared.db.format(),
             };
             let (sender, receiver) = mpsc::unbounded_channel();
             tokio::spawn(Lane::new(shared.clone(), rules).run(receiver));
@@ -133,7 +127,7 @@ impl Writer {
             // No such task can exist, so the answer needs no database.
             return self.rehearse(&write);
         }
-        let plan = self.plan_optimistically(&write, view.as_ref(), self.shared.current(*rules));
+        let plan = self.plan_optimistically(&write, view.as_ref(), *rules);
         let weight = plan.as_ref().map_or_else(|| write.weight(), |plan| Ok(plan.weight()))?;
         // However large it is, it leaves room for the other lanes' writes.
         let units =

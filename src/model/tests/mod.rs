@@ -44,8 +44,7 @@ const NEW_REVISION: i64 = 52;
 
 const MAX_TASK_BYTES: usize = 100_000;
 const SHARD: i64 = 3;
-const RULES: Rules =
-    Rules { max_task_bytes: MAX_TASK_BYTES, max_tasks: None, shard: SHARD, format: 2 };
+const RULES: Rules = Rules { max_task_bytes: MAX_TASK_BYTES, max_tasks: None, shard: SHARD };
 
 /// The lease token of the turn under test.
 const TOKEN: i64 = 9;

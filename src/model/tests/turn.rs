@@ -215,20 +215,17 @@ fn a_cancel_leaves_the_runs_row_to_whoever_must_tell_the_agent() {
     let metadata = Some("{}".to_owned());
     let (idle, leased) = (stored(task(Working)), running(task(Working)));
     let pass_on = RunEdit::Cancel { metadata: metadata.clone() };
-    for (case, (view, own_token, format, expected)) in [
-        (&idle, TOKEN, 2, None),
-        (&leased, TOKEN, 2, Some(RunEdit::Delete)),
-        (&leased, TOKEN + 1, 2, Some(pass_on)),
-        // Format 1 has no table of runs.
-        (&leased, TOKEN, 1, None),
-        (&leased, TOKEN + 1, 1, None),
+    for (case, (view, own_token, expected)) in [
+        (&idle, TOKEN, None),
+        (&leased, TOKEN, Some(RunEdit::Delete)),
+        (&leased, TOKEN + 1, Some(pass_on)),
     ]
     .into_iter()
     .enumerate()
     {
         let request =
             CancelRequest { reason: None, metadata: metadata.clone(), own_tokens: vec![own_token] };
-        let (write, rules) = (&write(Op::Cancel(request)), Rules { format, ..RULES });
+        let (write, rules) = (&write(Op::Cancel(request)), RULES);
         let sent =
             mutation(Planner { write, rules, revision: NEW_REVISION }.plan(Some(view), None));
         assert!(sent.related().unwrap().run == expected, "case {case}");

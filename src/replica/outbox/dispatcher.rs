@@ -43,14 +43,12 @@ pub(super) struct Dispatcher {
     /// Each survey clears this, so that a whole search follows it.
     searched: Option<Searched>,
     next_survey: Instant,
-    /// The task that the next survey starts at.
-    surveyed_to: String,
 }
 
 impl Dispatcher {
     pub fn new(sender: Arc<Sender>, agent: Arc<str>) -> Self {
         let (claims, now) = (Claims::new(sender), Instant::now());
-        let (poked, locked, locked_at_search, searched, surveyed_to) = Default::default();
+        let (poked, locked, locked_at_search, searched) = Default::default();
         Self {
             claims,
             agent,
@@ -60,7 +58,6 @@ impl Dispatcher {
             next_search: now,
             searched,
             next_survey: now,
-            surveyed_to,
         }
     }
 
@@ -105,12 +102,11 @@ impl Dispatcher {
 
     async fn round(&mut self) -> Result<()> {
         let now = Instant::now();
-        self.claims.sender.store.db().require_format_2().await?;
         if now >= self.next_survey {
             self.searched = None;
             // A survey that fails must not stop the renewals.
-            match self.survey().await {
-                Ok(()) | Err(Error::Closed) => {}
+            match self.claims.sender.store.count_backlog().await {
+                Ok(_) | Err(Error::Closed) => {}
                 Err(error) => tracing::warn!(%error, "the webhook backlog could not be surveyed"),
             }
             // Counting takes longer as the backlog grows, and is then done less often.
@@ -150,28 +146,6 @@ impl Dispatcher {
         let goes_on = is_page_full && self.claims.len() + self.locked_at_search < MOST_CLAIMS;
         self.next_search = if goes_on { now } else { now + SEARCH_INTERVAL };
         Ok(due)
-    }
-
-    /// Counts the backlog, and looks through a page of deliveries for wake-ups that were missed,
-    /// since a release that knows only format 1 changes tasks without them.
-    async fn survey(&mut self) -> Result<()> {
-        let store = &self.claims.sender.store;
-        store.count_backlog().await?;
-        let page = deliveries::page(store.db(), &self.surveyed_to, ROWS_PER_SEARCH).await?;
-        let last = page.iter().map(|stored| &stored.row.task_id).max();
-        let last = last.filter(|_| page.len() as i64 == ROWS_PER_SEARCH);
-        self.surveyed_to = last.cloned().unwrap_or_default();
-        let is_missed = |it: &StoredDelivery| {
-            it.row.due_ms.is_none() && !it.row.is_given_up() && it.is_behind()
-        };
-        let missed = Vec::from_iter(page.into_iter().filter(is_missed).map(|it| it.row.task_id));
-        let wake = |stored: &mut StoredDelivery| {
-            if is_missed(stored) {
-                stored.wake();
-            }
-            true
-        };
-        store.edit_deliveries(missed, wake).await.map(drop)
     }
 
     async fn close(&mut self, deadline: Instant) -> Result<()> {

@@ -16,7 +16,7 @@ on_both!(
     a_bad_record_or_source_fails_with_its_cause,
     an_import_that_is_killed_can_be_run_again,
     an_import_names_its_source_and_its_notes_and_gives_an_owner,
-    a_dry_run_sees_the_tasks_of_an_older_format_and_migrates_nothing,
+    a_dry_run_migrates_nothing_and_reports_what_an_import_would,
 );
 
 async fn a_round_trip_from_sqlite_gives_an_identical_backup(db: &Db) {
@@ -137,12 +137,16 @@ async fn an_import_names_its_source_and_its_notes_and_gives_an_owner(db: &Db) {
     assert_eq!(run(db, &["import", "-", "--owner", ""]).await.code, 2);
 }
 
-async fn a_dry_run_sees_the_tasks_of_an_older_format_and_migrates_nothing(db: &Db) {
+async fn a_dry_run_migrates_nothing_and_reports_what_an_import_would(db: &Db) {
     db.restore("format-1/database").await;
     let (tables, backup) = (db.tables().await, fixture("format-1/sqlite.backup"));
     let import = ["import", backup.to_str().unwrap(), "--replace"];
-    let dry = run(db, &[&import[..], &["--dry-run"]].concat()).await;
+    let dry_run = [&import[..], &["--dry-run"]].concat();
+    assert_mentions(run(db, &dry_run).await.err, "a2a-store migrate");
     assert_eq!(db.tables().await, tables);
+
+    succeed(db, &["migrate"]).await;
+    let dry = run(db, &dry_run).await;
     // One of the tasks is running.
     assert_mentions(&dry.out, "0 new, 3 replaced, 0 already there, 1 problem");
     let real = run(db, &import).await;

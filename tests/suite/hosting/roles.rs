@@ -63,12 +63,7 @@ async fn the_manuals_grants_are_enough_for_a_role_without_ddl(db: &Db) {
 
 /// A database at format 1, where Ann and Bob each have a finished task under their own name.
 async fn with_finished_tasks(db: &Db) {
-    db.restore("format-1/database").await;
-    db.execute("DELETE FROM a2a_tasks").await;
-    let store = db.store_with(StoreOptions::new().migrate(false)).await;
-    for owner in ["ann", "bob"] {
-        store.for_owner(owner).unwrap().put(completed(owner)).await.unwrap();
-    }
+    db.restore_format_1_with([("ann", "ann"), ("bob", "bob")]).await;
 }
 
 async fn read(role: &Role<'_>, sql: &'static str) -> Result<usize, sqlx::Error> {

@@ -17,7 +17,7 @@ on_both!(
     a_dead_replicas_run_shows_as_expired_and_then_as_its_second_attempt,
     a_run_that_waits_for_any_replica_is_in_the_queue,
     a_webhook_that_is_behind_is_owed,
-    a_lease_of_format_1_shows_without_a_migration,
+    a_turn_that_was_open_at_format_1_is_shown_and_recovered,
     a_plain_task_costs_no_second_query,
     a_replica_is_named_after_its_process_by_default,
 );
@@ -118,14 +118,17 @@ async fn a_webhook_that_is_behind_is_owed(db: &Db) {
     assert_eq!(store.record(&id).await.unwrap().unwrap().webhooks_owed, 0);
 }
 
-async fn a_lease_of_format_1_shows_without_a_migration(db: &Db) {
+async fn a_turn_that_was_open_at_format_1_is_shown_and_recovered(db: &Db) {
     db.restore("format-1/database").await;
-    let store = db.store_with(StoreOptions::new().migrate(false).timeline(true)).await;
+    let store = db.store().await;
     let run = run_of(&store, "streaming").await.unwrap();
     assert_eq!((run.state, run.replica, run.accepted_at), (RunState::Expired, None, None));
     assert_eq!(store.status().await.unwrap().replicas, []);
-    store.set_status("waiting", status(TaskState::Failed)).await.unwrap();
-    assert_eq!(store.timeline("waiting").await.unwrap(), []);
+
+    let lease = std::time::Duration::from_millis(100);
+    let _handler = ReplicaHandler::builder(Scripted, store.clone()).lease(lease).build();
+    eventually("it is recovered", async || run_of(&store, "streaming").await.is_none()).await;
+    assert_eq!(stored(&store, "streaming").await.status.state, TaskState::Failed);
 }
 
 async fn a_plain_task_costs_no_second_query(db: &Db) {

@@ -129,6 +129,26 @@ impl Db {
         }
     }
 
+    /// Makes it a database at format 1 whose only tasks are finished, and have these ids and owners.
+    pub async fn restore_format_1_with(&self, tasks: [(&str, &str); 2]) {
+        self.restore("format-1/database").await;
+        let copies = tasks.map(|(id, owner)| {
+            format!(
+                "UPDATE t SET id = '{id}', owner = '{owner}'; UPDATE b SET task_id = '{id}'; \
+                 INSERT INTO a2a_tasks SELECT * FROM t; INSERT INTO a2a_task_bodies SELECT * FROM b;"
+            )
+        });
+        self.execute(&format!(
+            "CREATE TEMP TABLE t AS SELECT * FROM a2a_tasks WHERE id = 'ended'; \
+             CREATE TEMP TABLE b AS SELECT * FROM a2a_task_bodies WHERE task_id = 'ended'; \
+             DELETE FROM a2a_tasks; {} DELETE FROM a2a_task_counts; \
+             INSERT INTO a2a_task_counts SELECT owner, state, shard, 1 FROM a2a_tasks \
+             UNION ALL SELECT '', state, shard, 2 FROM t",
+            copies.concat()
+        ))
+        .await;
+    }
+
     /// Returns how many of the store's backends with this application name there were.
     pub async fn terminate_backends(&self, application: &str) -> i64 {
         self.number(&format!(

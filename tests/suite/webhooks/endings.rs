@@ -15,7 +15,6 @@ on_both!(
     a_shutdown_leaves_what_it_could_not_send_to_another_replica,
     a_cancel_is_announced_once_whoever_makes_it,
     a_workers_edits_are_announced,
-    an_ending_that_woke_no_delivery_is_found,
     only_replicas_of_the_same_agent_deliver,
 );
 
@@ -74,20 +73,6 @@ async fn a_workers_edits_are_announced(db: &Db) {
     worker.modify(&id, |task| task.status = status(TaskState::Rejected)).await.unwrap();
     until_all_delivered(db).await;
     assert_eq!(hook.heard(), "working inputrequired made working snapshot-rejected");
-}
-
-/// A release that knows only format 1 ends a task and leaves its deliveries idle.
-async fn an_ending_that_woke_no_delivery_is_found(db: &Db) {
-    let (server, hook) = (Server::start(db).await, Receiver::start(Up));
-    let id = server.client.send(hook.with("ask")).await.unwrap().id;
-    until_idle(db).await;
-    server.stop().await;
-    server.store.cancel(&id).await.unwrap();
-    db.execute("UPDATE a2a_deliveries SET due_ms = NULL, owed_since_ms = NULL").await;
-
-    let _next = Server::start(db).await;
-    until_all_delivered(db).await;
-    assert_eq!(hook.heard(), "working inputrequired canceled");
 }
 
 async fn only_replicas_of_the_same_agent_deliver(db: &Db) {
