@@ -45,8 +45,3 @@ pub use crate::store::{
     TaskRecord, TaskSummary, TimelineEntry, VerifyReport, VersionedEvent, WebhookBacklog,
 };
 pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport, ImportSource};
-
-/// No code that holds one of our locks can leave its data half changed, so poison is ignored.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -1,15 +1,14 @@
 //! Connections that are open and not in use, and those who wait for one.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::Backoff;
 use super::driver::Connection;
-use crate::lock;
 
 /// A server that has refused a connection counts as crowded for this long.
 const CROWDED_FOR: Duration = Duration::from_secs(60);
@@ -38,20 +37,20 @@ struct State {
 
 impl IdleSet {
     pub fn len(&self) -> usize {
-        lock(&self.0).idle.len()
+        self.0.lock().idle.len()
     }
 
     pub fn pop(&self) -> Option<Idle> {
-        lock(&self.0).idle.pop()
+        self.0.lock().idle.pop()
     }
 
     pub fn take_all(&self) -> Vec<Idle> {
-        std::mem::take(&mut lock(&self.0).idle)
+        std::mem::take(&mut self.0.lock().idle)
     }
 
     /// The connection goes to whoever has waited longest.
     pub fn give_back(&self, connection: Box<dyn Connection>) {
-        let (mut state, mut idle) = (lock(&self.0), Idle { connection, since: Instant::now() });
+        let (mut state, mut idle) = (self.0.lock(), Idle { connection, since: Instant::now() });
         while let Some(waiter) = state.waiters.pop_front() {
             match waiter.send(idle) {
                 Ok(()) => return,
@@ -64,7 +63,7 @@ impl IdleSet {
     pub async fn wait(&self, deadline: Instant) -> Option<Idle> {
         let (waiter, mut given) = oneshot::channel();
         {
-            let mut state = lock(&self.0);
+            let mut state = self.0.lock();
             if let Some(idle) = state.idle.pop() {
                 return Some(idle);
             }
@@ -80,7 +79,7 @@ impl IdleSet {
 
     /// After a refusal, one caller at a time may ask the server again. The others learn when.
     pub fn may_connect(&self) -> Result<(), Instant> {
-        match &mut lock(&self.0).next_try {
+        match &mut self.0.lock().next_try {
             Some((at, _)) if *at > Instant::now() => return Err(*at),
             Some((at, backoff)) => *at = backoff.next(),
             None => {}
@@ -89,12 +88,12 @@ impl IdleSet {
     }
 
     pub fn note_accepted(&self) {
-        lock(&self.0).next_try = None;
+        self.0.lock().next_try = None;
     }
 
     /// Returns when the server may be asked again.
     pub fn note_refused(&self) -> Instant {
-        let (mut state, now) = (lock(&self.0), Instant::now());
+        let (mut state, now) = (self.0.lock(), Instant::now());
         state.refused_at = Some(now);
         let (at, backoff) = state.next_try.get_or_insert_with(|| (now, Backoff::default()));
         *at = backoff.next();
@@ -102,13 +101,13 @@ impl IdleSet {
     }
 
     pub fn is_crowded(&self) -> bool {
-        lock(&self.0).refused_at.is_some_and(|at| at.elapsed() < CROWDED_FOR)
+        self.0.lock().refused_at.is_some_and(|at| at.elapsed() < CROWDED_FOR)
     }
 
     /// Those that other clients could use. The last one stays, since it might not be had again.
     pub fn take_spare(&self) -> Vec<Idle> {
         let limit = if self.is_crowded() { LONGEST_IDLE_IN_A_CROWD } else { LONGEST_IDLE };
-        let idle = &mut lock(&self.0).idle;
+        let idle = &mut self.0.lock().idle;
         let old = idle.iter().take_while(|idle| idle.since.elapsed() >= limit).count();
         idle.drain(..old.min(idle.len().saturating_sub(1))).collect()
     }

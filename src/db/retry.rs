@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
 
 use crate::error::{DatabaseError, Fault, Result};
@@ -37,17 +38,21 @@ pub(crate) async fn while_busy<T, F: Future<Output = Result<T>>>(
 }
 
 /// Pauses that double up to a second, with jitter so that replicas do not retry in step.
-#[derive(Default)]
-pub(crate) struct Backoff {
-    failures: u32,
+pub(crate) struct Backoff(ExponentialBackoff);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        // The jitter adds up to as much again.
+        let (shortest, longest) = (Duration::from_millis(1), Duration::from_millis(500));
+        let pauses = ExponentialBuilder::new().with_min_delay(shortest).with_max_delay(longest);
+        Self(pauses.with_jitter().without_max_times().build())
+    }
 }
 
 impl Backoff {
+    /// When to try next.
     pub fn next(&mut self) -> Instant {
-        let longest_ms = (2u64 << self.failures.min(9)).min(1000);
-        self.failures = self.failures.saturating_add(1);
-        let jitter_ms = random_id().unsigned_abs() % (longest_ms / 2);
-        Instant::now() + Duration::from_millis(longest_ms - jitter_ms)
+        Instant::now() + self.0.next().unwrap_or_default()
     }
 }
 
@@ -76,7 +81,8 @@ pub(super) fn server_limit(limit: Duration) -> Duration {
     limit - limit / 10
 }
 
-/// A write id, a revision, a lease token or a pause's jitter.
+/// A write id, a revision or a lease token. It comes from the operating system each time, so
+/// processes that were restored from one memory image do not draw the same numbers.
 pub(crate) fn random_id() -> i64 {
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
     (high ^ low) as i64

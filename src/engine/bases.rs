@@ -2,13 +2,13 @@
 //!
 //! It keeps hashes and no text, apart from the cache and for far more tasks.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::ThreadId;
 
 use a2a::Task;
 use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
 
-use crate::lock;
 use crate::model::merge::{Base, Merged, Sighting};
 use crate::model::outline::{Difference, Outline};
 use crate::model::row::Stamp;
@@ -88,7 +88,7 @@ impl Bases {
     /// What `given` was made from, if this process has seen the task.
     pub fn find(&self, id: &str, caller: Caller, given: &Outline) -> Option<Base> {
         let mut candidates = {
-            let shelves = lock(&self.0);
+            let shelves = self.0.lock();
             shelves.iter().find_map(|shelf| shelf.tasks.get(id))?.candidates(caller)
         };
         if candidates.len() == 1 {
@@ -117,7 +117,7 @@ impl Bases {
 
     /// For a read that left out artifacts or messages. It counts only for a task that is known.
     pub fn note_partial_read(&self, caller: Caller, task: &Task) {
-        for shelf in lock(&self.0).iter_mut() {
+        for shelf in self.0.lock().iter_mut() {
             if let Some(mut entry) = shelf.take(&task.id) {
                 let outline = Arc::new(Outline::of(task));
                 entry.1.add(TaskCopy { caller, origin: Origin::PartialRead, outline, edits: None });
@@ -146,7 +146,7 @@ impl Bases {
 
     /// Notes that an update has found no such task. It counts only for one that was seen before.
     pub fn note_missed(&self, id: &str, caller: Caller, given: &Outline) {
-        if let Some(entry) = lock(&self.0).iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)) {
+        if let Some(entry) = self.0.lock().iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)) {
             entry.missed.retain(|(earlier, _)| *earlier != caller);
             entry.missed.insert(0, (caller, given.digest()));
             entry.missed.truncate(CALLERS_PER_TASK);
@@ -155,7 +155,7 @@ impl Bases {
 
     /// Whether `caller` is creating the very task that its last update found deleted. It says so once.
     pub fn take_missed(&self, id: &str, caller: Caller, given: &Outline) -> bool {
-        lock(&self.0).iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)).is_some_and(|entry| {
+        self.0.lock().iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)).is_some_and(|entry| {
             let own = entry.missed.extract_if(.., |(earlier, _)| *earlier == caller).next();
             own.is_some_and(|(_, digest)| digest == given.digest())
         })
@@ -168,7 +168,7 @@ impl Bases {
         seen: Sighting,
         change: impl FnOnce(&mut Entry, Sighting),
     ) {
-        let [running, other] = &mut *lock(&self.0);
+        let [running, other] = &mut *self.0.lock();
         let known = running.take(&task.id);
         let is_running =
             !task.status.state.is_terminal() && (known.is_some() || tier == Tier::Running);
@@ -311,7 +311,7 @@ fn memory_is_bounded_and_no_crowd_of_readers_displaces_a_running_task() {
         }
     }
     assert!(Arc::ptr_eq(&bases.find("running", agent, &given).unwrap().outline, &given));
-    let [running, other] = &*lock(&bases.0);
+    let [running, other] = &*bases.0.lock();
     assert_eq!(running.tasks["running"].copies.len(), CALLERS_PER_TASK + 1);
     assert!(other.bytes <= TIER_BYTES[Tier::Other as usize] && other.tasks.len() < 10_000);
 }
@@ -329,6 +329,6 @@ fn polling_a_long_stream_takes_little_memory() {
         bases.note_given(Caller::current(0), given, None, (&task, stamp), Tier::Running);
         bases.note_read(Caller::current(version as u64), &task, stamp, Tier::Running);
     }
-    let bytes = lock(&bases.0)[Tier::Running as usize].bytes;
+    let bytes = bases.0.lock()[Tier::Running as usize].bytes;
     assert!(bytes < 48 << 10, "{bytes}");
 }

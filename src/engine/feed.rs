@@ -7,12 +7,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use futures::StreamExt;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use super::clock::random_id;
 use super::mailbox::{Hint, Mailbox, News};
@@ -20,7 +21,6 @@ use crate::db::queries::log;
 use crate::db::queries::tasks::{self, Revision};
 use crate::db::{Backoff, Database, Dialect};
 use crate::error::Result;
-use crate::lock;
 use crate::model::log::Segment;
 use crate::model::row::TaskRow;
 
@@ -45,8 +45,7 @@ pub(crate) struct Feed {
     has_news: Notify,
     following: Once,
     announcing: Once,
-    /// `None` once stopped.
-    workers: Mutex<Option<JoinSet<()>>>,
+    stop: CancellationToken,
 }
 
 /// One party's interest in one task.
@@ -69,7 +68,7 @@ impl Feed {
             has_news: Notify::new(),
             following: Once::new(),
             announcing: Once::new(),
-            workers: Mutex::new(Some(JoinSet::new())),
+            stop: CancellationToken::new(),
         })
     }
 
@@ -82,7 +81,7 @@ impl Feed {
             }
         });
         let (key, mailbox) = ((hash(id), id.to_owned()), Arc::new(Mailbox::new(wants_events)));
-        lock(&self.watched).entry(key.clone()).or_default().push(mailbox.clone());
+        self.watched.lock().entry(key.clone()).or_default().push(mailbox.clone());
         Watcher { feed: self.clone(), key, mailbox }
     }
 
@@ -97,29 +96,27 @@ impl Feed {
         let keeps_events = row.is_some_and(|row| row.events_from.is_some());
         if keeps_events && self.db.dialect() == Dialect::Postgres {
             self.announcing.call_once(|| self.spawn(self.clone().announce()));
-            lock(&self.to_announce).insert(hash(id));
+            self.to_announce.lock().insert(hash(id));
             self.has_news.notify_one();
         }
     }
 
     pub fn watched_tasks(&self) -> usize {
-        lock(&self.watched).len()
+        self.watched.lock().len()
     }
 
     pub fn stop(&self) {
-        lock(&self.workers).take();
-        let watched = std::mem::take(&mut *lock(&self.watched));
+        self.stop.cancel();
+        let watched = std::mem::take(&mut *self.watched.lock());
         watched.values().flatten().for_each(|mailbox| mailbox.close());
     }
 
     fn spawn(&self, worker: impl Future<Output = ()> + Send + 'static) {
-        if let Some(workers) = &mut *lock(&self.workers) {
-            workers.spawn(worker);
-        }
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(worker));
     }
 
     fn publish(&self, id: &str, hint: Hint, as_of: u64, segment: Option<&Arc<Segment>>) {
-        let watched = lock(&self.watched);
+        let watched = self.watched.lock();
         if !watched.is_empty()
             && let Some(mailboxes) = watched.get(&(hash(id), id.to_owned()))
         {
@@ -145,7 +142,7 @@ impl Feed {
     async fn poll(self: Arc<Self>) {
         loop {
             tokio::time::sleep(self.poll_interval).await;
-            let ids = lock(&self.watched).keys().map(|(_, id)| id.clone()).collect();
+            let ids = self.watched.lock().keys().map(|(_, id)| id.clone()).collect();
             self.refresh(ids).await;
         }
     }
@@ -182,7 +179,7 @@ impl Feed {
             .flat_map(|payload| payload.split(' ').skip(1))
             .filter_map(|hex| u64::from_str_radix(hex, 16).ok())
             .collect();
-        let watched = lock(&self.watched);
+        let watched = self.watched.lock();
         let keys = hashes.into_iter().flat_map(|hash| {
             let from = watched.range((hash, String::new())..).map(|(key, _)| key);
             from.take_while(move |(other, _)| *other == hash)
@@ -195,7 +192,7 @@ impl Feed {
         loop {
             self.has_news.notified().await;
             let hashes: Vec<_> =
-                lock(&self.to_announce).drain().map(|it| format!("{it:x}")).collect();
+                self.to_announce.lock().drain().map(|it| format!("{it:x}")).collect();
             for hashes in hashes.chunks(HASHES_PER_NOTIFICATION) {
                 let payload = format!("{} {}", self.name, hashes.join(" "));
                 if let Err(error) = log::notify(&self.db, &payload).await {
@@ -220,7 +217,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        let mut watched = lock(&self.feed.watched);
+        let mut watched = self.feed.watched.lock();
         if let Some(mailboxes) = watched.get_mut(&self.key) {
             mailboxes.retain(|mailbox| !Arc::ptr_eq(mailbox, &self.mailbox));
             if mailboxes.is_empty() {

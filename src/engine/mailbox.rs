@@ -1,13 +1,13 @@
 //! What the feed holds for one watcher until it looks.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::db::queries::tasks::Revision;
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::model::log::Segment;
 
 /// A reader that is further behind than this reads rows.
@@ -45,7 +45,7 @@ impl Mailbox {
 
     /// A hint that is older than the last one is dropped, since it would only cause a read.
     pub fn post(&self, hint: Hint, as_of: u64, segment: Option<&Arc<Segment>>) {
-        let mut mail = lock(&self.mail);
+        let mut mail = self.mail.lock();
         if mail.hint.is_some_and(|(last, last_as_of)| last == hint || last_as_of > as_of) {
             return;
         }
@@ -62,13 +62,13 @@ impl Mailbox {
     }
 
     pub fn close(&self) {
-        lock(&self.mail).is_closed = true;
+        self.mail.lock().is_closed = true;
         self.arrived.notify_one();
     }
 
     /// Events come before the hint, which is about the last of them or something later.
     pub fn take(&self) -> Result<Option<News>> {
-        let mut mail = lock(&self.mail);
+        let mut mail = self.mail.lock();
         if let Some((segment, revision)) = mail.segments.pop_front() {
             mail.weight -= segment.weight;
             return Ok(Some(News::Committed(segment, revision)));

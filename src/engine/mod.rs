@@ -6,6 +6,5 @@ pub(crate) mod feed;
 pub(crate) mod follower;
 pub(crate) mod mailbox;
 pub(crate) mod metrics;
-pub(crate) mod registry;
 pub(crate) mod walk;
 pub(crate) mod write;

@@ -10,7 +10,6 @@ use super::Replica;
 use super::reply::Reply;
 use crate::db::queries::receipts::{self, StoredReceipt};
 use crate::engine::follower::OnGap;
-use crate::engine::registry::Registry;
 use crate::model::body::to_json;
 use crate::model::receipt::{Receipt, Scope};
 use crate::{Result, SqlTaskStore};
@@ -20,7 +19,7 @@ const RECEIPTS_PER_SWEEP: i64 = 512;
 pub(super) struct Copies {
     keep_for: Duration,
     /// Copies on one replica take turns, so that only those on others race for the receipt.
-    turns: Registry<String, Mutex<()>>,
+    turns: parking_lot::Mutex<weak_table::WeakValueHashMap<String, std::sync::Weak<Mutex<()>>>>,
 }
 
 /// A message that may have come before. No other copy of it is let in until this is dropped.
@@ -32,7 +31,7 @@ pub(super) struct Candidate {
 
 impl Copies {
     pub fn new(keep_for: Duration) -> Self {
-        Self { keep_for, turns: Registry::default() }
+        Self { keep_for, turns: Default::default() }
     }
 }
 
@@ -52,7 +51,8 @@ impl Replica {
         else {
             return Ok(None);
         };
-        let turn = turns.get(receipt.key.clone(), Mutex::default).lock_owned().await;
+        let turn = turns.lock().entry(receipt.key.clone()).or_insert_with(Arc::default);
+        let turn = turn.lock_owned().await;
         Ok(Some(Candidate { receipt, store: store.clone(), turn }))
     }
 

@@ -6,7 +6,7 @@
 
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use a2a::{
     A2AError, ListTasksRequest, ListTasksResponse, SendMessageRequest, Task,
@@ -19,14 +19,15 @@ use a2a_server::{
 };
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 
 use super::relay::{self, Relays};
 use super::{Events, Replica};
+use crate::SqlTaskStore;
 use crate::model::body::{Metadata, to_json};
 use crate::model::push::PushEdit;
 use crate::model::run::CancelRequest;
 use crate::model::write::Op;
-use crate::{SqlTaskStore, lock};
 
 pub(super) type Configure = dyn FnOnce(DefaultRequestHandler) -> DefaultRequestHandler + Send;
 
@@ -179,7 +180,7 @@ impl TaskStore for Tasks {
     async fn create(&self, task: Task) -> Result<TaskVersion, A2AError> {
         let created = match Request::current().as_deref().map(|request| &request.kind) {
             Some(Kind::Send { .. }) => None,
-            Some(Kind::Relayed { created, .. }) => lock(created).take(),
+            Some(Kind::Relayed { created, .. }) => created.lock().take(),
             // The SDK is trying to bring back a task that was deleted.
             _ => return Err(A2AError::task_not_found(&task.id)),
         };

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Replica, Stage};
 use crate::db::queries::leases::{self, Heartbeat};
 use crate::engine::clock::random_id;
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 const RENEWALS_PER_PERIOD: u32 = 4;
 
@@ -25,21 +25,21 @@ impl Lease {
     /// Call it before the write that takes the lease, whose reply may come late.
     pub fn new(replica: &Arc<Replica>, task_id: &str) -> Self {
         let (task_id, token) = (task_id.to_owned(), random_id());
-        lock(&replica.leases).insert((task_id.clone(), token));
+        replica.leases.lock().insert((task_id.clone(), token));
         Self { replica: replica.clone(), task_id, token, _work: replica.work.subscribe() }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        lock(&self.replica.leases).remove(&(std::mem::take(&mut self.task_id), self.token));
+        self.replica.leases.lock().remove(&(std::mem::take(&mut self.task_id), self.token));
     }
 }
 
 impl Replica {
     pub(super) fn tokens_for(&self, task_id: &str) -> Vec<i64> {
         let key = |token| (task_id.to_owned(), token);
-        lock(&self.leases).range(key(i64::MIN)..=key(i64::MAX)).map(|(_, token)| *token).collect()
+        self.leases.lock().range(key(i64::MIN)..=key(i64::MAX)).map(|(_, token)| *token).collect()
     }
 
     /// The heartbeat makes it a real commit even with no lease to renew, so that its success shows
@@ -55,7 +55,7 @@ impl Replica {
             relaxed_durability: db.settings.relaxed_durability,
         };
         leases::heartbeat(&mut transaction, &heartbeat).await?;
-        let tokens = Vec::from_iter(lock(&self.leases).iter().map(|(_, token)| *token));
+        let tokens = Vec::from_iter(self.leases.lock().iter().map(|(_, token)| *token));
         leases::renew(&mut transaction, &tokens, self.lease_ms()).await?;
         transaction.commit().await
     }

@@ -41,11 +41,12 @@ mod scheduler;
 mod transaction;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use a2a::{A2AError, StreamResponse};
 use futures::stream::BoxStream;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::agent::{DurableAgent, RunContext, Step};

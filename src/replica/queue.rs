@@ -4,17 +4,17 @@
 //! on the replica that accepted it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 
 use a2a::A2AError;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::Replica;
 use crate::db::queries::runs;
-use crate::lock;
 
 pub(super) struct Queue {
     /// `None` without a cap.
@@ -88,7 +88,7 @@ impl Replica {
         let Some(room) = queue.room.clone() else {
             return Ok(Place::default());
         };
-        let is_next = queue.parked_hint.load(SeqCst) == 0 && lock(&queue.parking).is_empty();
+        let is_next = queue.parked_hint.load(SeqCst) == 0 && queue.parking.lock().is_empty();
         if let Some(place) = (is_next || !may_park).then(|| queue.try_enter()).flatten() {
             return Ok(place);
         }
@@ -107,7 +107,7 @@ impl Replica {
         let free_room = queue.free_room();
         let most = queue.max_queued.max(free_room);
         let on_their_way = {
-            let mut parking = lock(&queue.parking);
+            let mut parking = queue.parking.lock();
             parking.insert(task_id.to_owned());
             Vec::from_iter(parking.iter().take(most + 1).cloned())
         };
@@ -157,7 +157,7 @@ impl Drop for Place {
                 }
             }
             Some((queue, State::Waiting(_))) => _ = queue.waiting_here.fetch_sub(1, SeqCst),
-            Some((queue, State::Parking(id))) => _ = lock(&queue.parking).remove(&id),
+            Some((queue, State::Parking(id))) => _ = queue.parking.lock().remove(&id),
             None => {}
         }
     }

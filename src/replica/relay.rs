@@ -5,12 +5,13 @@
 //! that drops them. The run waits for each call. Nothing here is durable.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use a2a::{A2AError, SendMessageRequest, StreamResponse, Task};
 use a2a_server::{ExecutorContext, RequestHandler, ServiceParams};
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
@@ -19,7 +20,6 @@ use super::gate::{Gate, Kind, Request};
 use super::{Events, Replica, shutting_down};
 use crate::db::Backoff;
 use crate::engine::clock::random_id;
-use crate::lock;
 use crate::model::event::status_of;
 
 /// The key in the SDK's copy of the request that names its relay.
@@ -38,7 +38,7 @@ type Unstarted = (mpsc::Receiver<Call>, oneshot::Sender<()>);
 impl Relays {
     pub fn events_for(&self, context: &ExecutorContext) -> Events {
         let key = context.metadata.as_ref().and_then(|it| it.get(RELAY_KEY)?.as_i64());
-        let Some((calls, started)) = key.and_then(|key| lock(&self.0).remove(&key)) else {
+        let Some((calls, started)) = key.and_then(|key| self.0.lock().remove(&key)) else {
             return stream::empty().boxed();
         };
         let _ = started.send(());
@@ -76,7 +76,7 @@ struct Entry(Arc<Relays>, i64);
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        lock(&self.0.0).remove(&self.1);
+        self.0.0.lock().remove(&self.1);
     }
 }
 
@@ -92,7 +92,7 @@ impl Relay {
     ) -> Result<Self, A2AError> {
         let (key, (calls, receiver)) = (random_id(), mpsc::channel(1));
         let ((start, started), (create, created)) = (oneshot::channel(), oneshot::channel());
-        lock(&relays.0).insert(key, (receiver, start));
+        relays.0.lock().insert(key, (receiver, start));
         send.metadata = Some([(RELAY_KEY.to_owned(), key.into())].into());
         send.configuration.iter_mut().for_each(|it| it.return_immediately = None);
         let (continues, is_streaming) = (turn.new_context.is_none(), turn.is_streaming);

@@ -12,7 +12,6 @@ use super::SqlTaskStore;
 use crate::db::queries::deliveries::{self, Backlog};
 use crate::engine::metrics;
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::model::delivery::{DeliveryRow, StoredDelivery};
 use crate::model::limits::is_key;
 use crate::model::time::instant_ms;
@@ -202,7 +201,7 @@ impl SqlTaskStore {
         let Backlog { owed, given_up, age_ms } = deliveries::backlog(self.db()).await?;
         metrics::webhook_backlog(owed, given_up, Duration::from_millis(age_ms));
         let backlog = WebhookBacklog { owed, age_ms, given_up };
-        *lock(&self.shared.backlog) = backlog;
+        *self.shared.backlog.lock() = backlog;
         Ok(backlog)
     }
 }

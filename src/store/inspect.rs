@@ -9,7 +9,6 @@ use super::{QueueStatus, ReplicaStatus, SqlTaskStore, WebhookBacklog};
 use crate::db::queries::{catalog, leases, tasks};
 use crate::db::{timed_out, usable_format};
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::model::state::STATES;
 
 /// Gauges and counters of one store in this process, since it was opened.
@@ -131,7 +130,7 @@ impl SqlTaskStore {
             cache_hits: counters.cache_hits.load(Relaxed),
             cache_misses: counters.cache_misses.load(Relaxed),
             watched_tasks: self.shared.feed.watched_tasks() as u64,
-            webhooks: *lock(&self.shared.backlog),
+            webhooks: *self.shared.backlog.lock(),
         }
     }
 

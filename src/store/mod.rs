@@ -21,11 +21,13 @@ mod whole;
 
 use std::fmt;
 use std::hash::RandomState;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::task::AbortHandle;
+use tokio_util::task::TaskTracker;
 use tracing::{Instrument, field};
 
 pub use self::activity::{QueueStatus, ReplicaStatus, RunState, RunStatus};
@@ -112,8 +114,8 @@ pub(crate) struct Shared {
     /// What ADK's adapter keeps. Its type belongs to a layer above this one.
     #[cfg(feature = "adk")]
     pub adapter_state: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
-    /// Each write that has outlived its caller holds a receiver, and closing waits for them.
-    spawned: tokio::sync::watch::Sender<()>,
+    /// The writes that go on after their caller is dropped. Closing the store waits for them.
+    spawned: TaskTracker,
     /// Lines up this process's `modify` calls on one task, which would otherwise undo each other.
     modify_turns: (RandomState, [tokio::sync::Mutex<()>; 64]),
 }
@@ -201,8 +203,8 @@ impl SqlTaskStore {
     ///
     /// Dropping the last clone also stops the store, and loses no acknowledged write.
     pub async fn close(&self) {
-        let _ =
-            tokio::time::timeout(self.db().settings.timeout, self.shared.spawned.closed()).await;
+        self.shared.spawned.close();
+        let _ = tokio::time::timeout(self.db().settings.timeout, self.shared.spawned.wait()).await;
         self.shared.stop_background_work();
         self.shared.writer.close().await;
         self.shared.db.close().await;
@@ -215,12 +217,7 @@ impl SqlTaskStore {
     /// Runs writes that must go on if their caller is dropped.
     #[cfg(feature = "adk")]
     pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let unfinished = self.shared.spawned.subscribe();
-        let work = async move {
-            work.await;
-            drop(unfinished);
-        };
-        self.db().runtime.spawn(work.in_current_span());
+        self.shared.spawned.spawn_on(work.in_current_span(), &self.db().runtime);
     }
 
     /// For operations on the whole database, which would reach past an owner's scope.

@@ -46,7 +46,7 @@ fn imports_point_down() {
             let is_allowed = match floor(name) {
                 Some(other) => other < own || name == module || name == "error",
                 // The crate's root exports every floor, so only the top one may import from it.
-                None => name == "lock" || own == FLOORS.len() - 1,
+                None => own == FLOORS.len() - 1,
             };
             assert!(is_allowed, "{path:?} imports {name:?}");
             checked += 1;

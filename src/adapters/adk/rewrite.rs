@@ -5,15 +5,17 @@
 //! therefore belong to one spawned task, which holds what it has deleted until it knows the outcome.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use a2a_protocol_types::TaskPushNotificationConfig;
 use adk_server::a2a::v1::task_store::TaskStoreEntry;
 use hashlink::LruCache;
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::Instant;
+use weak_table::WeakValueHashMap;
 
 use super::convert::to_adk;
 use crate::db::queries::push;
@@ -24,7 +26,7 @@ use crate::model::outline::hash;
 use crate::model::push::PushRow;
 use crate::model::row::{FullTask, TaskRow};
 use crate::model::write::{Op, Provenance, Restore};
-use crate::{ConflictReason, Error, Result, SqlTaskStore, lock};
+use crate::{ConflictReason, Error, Result, SqlTaskStore};
 
 /// A delete that no create follows within this time is final. ADK's follows without an await.
 const CREATE_WAIT: Duration = Duration::from_millis(100);
@@ -40,7 +42,7 @@ pub(super) struct Rewrites<'a> {
 
 struct State {
     /// A rewrite holds its task's turn throughout, so that no other call finds the task missing.
-    turns: HashMap<String, Weak<tokio::sync::Mutex<()>>>,
+    turns: WeakValueHashMap<String, Weak<tokio::sync::Mutex<()>>>,
     reads: LruCache<(Caller, String), Read>,
     /// Where a caller's create goes, just after its delete.
     deleted: HashMap<(Caller, String), oneshot::Sender<Create>>,
@@ -48,7 +50,11 @@ struct State {
 
 impl Default for State {
     fn default() -> Self {
-        Self { turns: HashMap::new(), reads: LruCache::new(READS_KEPT), deleted: HashMap::new() }
+        Self {
+            turns: WeakValueHashMap::new(),
+            reads: LruCache::new(READS_KEPT),
+            deleted: HashMap::new(),
+        }
     }
 }
 
@@ -85,15 +91,7 @@ impl<'a> Rewrites<'a> {
 
     /// Waits until no other call of ADK's is working on the task.
     pub async fn turn(&self, id: &str) -> Result<Turn> {
-        let turn = {
-            let turns = &mut lock(self.state).turns;
-            if turns.len() == turns.capacity() {
-                turns.retain(|_, turn| turn.strong_count() > 0);
-            }
-            let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(id.to_owned(), Arc::downgrade(&turn));
-            turn
-        };
+        let turn = self.state.lock().turns.entry(id.to_owned()).or_insert_with(Arc::default);
         let timeout = self.store.db().settings.timeout;
         let turn = tokio::time::timeout(timeout, turn.lock_owned()).await;
         turn.map_err(|_| timed_out(timeout, None).into())
@@ -101,12 +99,12 @@ impl<'a> Rewrites<'a> {
 
     pub fn note_read(&self, entry: &TaskStoreEntry) {
         let read = Read::of(entry);
-        lock(self.state).reads.insert((self.store.caller(), entry.id.clone()), read);
+        self.state.lock().reads.insert((self.store.caller(), entry.id.clone()), read);
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
         let key = (self.store.caller(), id.to_owned());
-        let read = lock(self.state).reads.remove(&key);
+        let read = self.state.lock().reads.remove(&key);
         let ((reply, outcome), (heard, was_heard)) = (oneshot::channel(), oneshot::channel());
         let (store, id) = (self.store.clone(), id.to_owned());
         self.store
@@ -114,7 +112,7 @@ impl<'a> Rewrites<'a> {
         outcome.await.unwrap_or(Err(Error::Closed))?;
         // No await lies between here and the caller, so it is certain to hear of the delete.
         let (create, created) = oneshot::channel();
-        let deleted = &mut lock(self.state).deleted;
+        let deleted = &mut self.state.lock().deleted;
         deleted.retain(|_, create| !create.is_closed());
         deleted.insert(key, create);
         let _ = heard.send(created);
@@ -124,7 +122,7 @@ impl<'a> Rewrites<'a> {
     /// The write has been handed over by the first await, so it goes on if this future is dropped.
     pub async fn create(&self, entry: TaskStoreEntry) -> Result<()> {
         let (reply, outcome) = oneshot::channel();
-        let rewrite = lock(self.state).deleted.remove(&(self.store.caller(), entry.id.clone()));
+        let rewrite = self.state.lock().deleted.remove(&(self.store.caller(), entry.id.clone()));
         let unclaimed = match rewrite {
             Some(rewrite) => rewrite.send((entry, reply)).err(),
             None => Some((entry, reply)),

@@ -1,10 +1,11 @@
 //! Opening a connection: finding the right server, getting settings past a pooler, and leaving
 //! connections for others.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sqlx::postgres::{PgConnectOptions, PgConnection};
 use sqlx::{ConnectOptions, Connection, Row};
 use tokio::time::Instant;
@@ -16,7 +17,6 @@ use crate::db::retry::server_limit;
 use crate::db::sql::quoted;
 use crate::db::{Settings, timed_out, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
-use crate::lock;
 
 /// A store takes this many connections whatever is left: one for its leases, and one for the rest.
 const ALWAYS_TAKEN: usize = 2;
@@ -126,7 +126,7 @@ impl Connector {
     /// A search among hosts outlives its caller. Otherwise callers that give up sooner than a silent
     /// host times out, as a health check does, would never get past it.
     pub async fn connect(self: &Arc<Self>) -> Result<Connected> {
-        if let Pooler::Full(since, sessions) = *lock(&self.pooler)
+        if let Pooler::Full(since, sessions) = *self.pooler.lock()
             && since.elapsed() < FULL_FOR
             && self.open_connections() >= sessions
         {
@@ -188,16 +188,16 @@ impl Connector {
         deadline: Instant,
     ) -> Result<Facts> {
         let can_share =
-            self.open_connections() > 0 && !matches!(*lock(&self.pooler), Pooler::Unseen);
+            self.open_connections() > 0 && !matches!(*self.pooler.lock(), Pooler::Unseen);
         let deadline =
             if can_share { deadline.min(Instant::now() + SESSION_WAIT) } else { deadline };
         match tokio::time::timeout_at(deadline, Facts::of(connection)).await {
             Ok(facts) => facts.inspect(|facts| {
-                *lock(&self.pooler) = if facts.is_direct { Pooler::Unseen } else { Pooler::Seen };
+                *self.pooler.lock() = if facts.is_direct { Pooler::Unseen } else { Pooler::Seen };
             }),
             Err(_) if can_share => {
                 let full = Pooler::Full(Instant::now(), self.open_connections().max(1));
-                if let Pooler::Seen = std::mem::replace(&mut *lock(&self.pooler), full) {
+                if let Pooler::Seen = std::mem::replace(&mut *self.pooler.lock(), full) {
                     warn_of_setup(format_args!(
                         "sharing the connections that are open: {NO_SESSION}"
                     ));

@@ -129,8 +129,8 @@ where
 
 /// With `UPDATE_SQLX_DATA` set, it rewrites the record first.
 fn assert_recorded(database: &str, described: Value) {
-    static FILE: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = crate::lock(&FILE);
+    static FILE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _turn = FILE.lock();
     let mut record: Value = std::fs::read_to_string(RECORD).unwrap().parse().unwrap();
     if std::env::var_os("UPDATE_SQLX_DATA").is_some() {
         record[database] = described.clone();

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::fs::OpenOptions;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use crate::db::warn_of_setup;
 use crate::error::{Error, Result};
-use crate::lock;
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(path);
@@ -50,7 +50,7 @@ pub(super) fn check_has_no_log(path: &Path) -> Result<()> {
 pub(super) fn create_for_owner(path: &Path) {
     // Closing any handle to a file drops the process's locks on it, so none may be taken meanwhile.
     static CREATING: Mutex<()> = Mutex::new(());
-    let (_creating, mut options) = (lock(&CREATING), OpenOptions::new());
+    let (_creating, mut options) = (CREATING.lock(), OpenOptions::new());
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     if !path.exists() {

@@ -1,14 +1,14 @@
 //! A write on its way through a lane, and its caller's end of it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 use crate::db::{Backoff, timed_out};
 use crate::error::{DatabaseError, Error, Result};
-use crate::lock;
 use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
 use crate::model::write::{Outcome, TaskView, Write};
@@ -109,7 +109,7 @@ impl Job {
     /// Call just before sending. If the caller has been told that nothing was written, the plan is
     /// dropped, so that this stays true.
     pub fn mark_sent(&mut self) {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         if self.is_wanted() {
             progress.maybe_written = true;
         } else {
@@ -118,13 +118,13 @@ impl Job {
     }
 
     pub fn was_sent(&self) -> bool {
-        lock(&self.progress).maybe_written
+        self.progress.lock().maybe_written
     }
 
     /// Forgets the plan, so that the next try reads the task first.
     pub fn start_over(&mut self, cause: Option<&DatabaseError>) {
         self.stage = Stage::Unplanned;
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         progress.maybe_written = self.in_doubt.is_some();
         if cause.is_some() {
             progress.last_cause = cause.cloned();
@@ -148,7 +148,7 @@ impl Ticket {
         if let Ok(answer) = tokio::time::timeout_at(deadline, &mut self.reply).await {
             return answer.unwrap_or(Err(Error::Closed));
         }
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         self.reply.close();
         if let Ok(answer) = self.reply.try_recv() {
             return answer;

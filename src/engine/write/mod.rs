@@ -12,9 +12,10 @@ mod lane;
 mod locked;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::Instant;
 
@@ -25,7 +26,6 @@ use super::clock::random_id;
 use super::feed::Feed;
 use crate::db::{Database, timed_out};
 use crate::error::{DatabaseError, Error, Fault, Result};
-use crate::lock;
 use crate::model::limits::is_key;
 use crate::model::plan::{Plan, PlanError, Rules};
 use crate::model::write::{Op, Outcome, TaskView, Write};
@@ -56,13 +56,13 @@ struct Shared {
 
 impl Shared {
     fn forget(&self, id: &str) {
-        let displaced = lock(&self.cache).set(id, None);
+        let displaced = self.cache.lock().set(id, None);
         drop(displaced);
     }
 
     /// Tells the cache and the watchers what a commit has made of `write`.
     fn publish(&self, write: &Write, outcome: &Outcome) {
-        let displaced = lock(&self.cache).set(&write.id, outcome.view.as_ref());
+        let displaced = self.cache.lock().set(&write.id, outcome.view.as_ref());
         drop(displaced);
         if outcome.changed {
             self.feed.changed(&write.id, outcome.row(), write.op.segment());
@@ -109,7 +109,7 @@ impl Writer {
 
     /// Returns once the write is committed or refused, or the timeout has passed.
     pub async fn submit(&self, write: Write) -> Result<Outcome> {
-        let view = lock(&self.shared.cache).get(&write.id);
+        let view = self.shared.cache.lock().get(&write.id);
         self.submit_against(write, view, Instant::now() + self.shared.db.settings.timeout).await
     }
 
@@ -187,7 +187,7 @@ impl Writer {
     }
 
     pub fn cached_bytes(&self) -> usize {
-        lock(&self.shared.cache).bytes()
+        self.shared.cache.lock().bytes()
     }
 
     pub fn queued_bytes(&self) -> usize {

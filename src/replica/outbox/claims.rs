@@ -8,9 +8,9 @@ use tokio::task::{self, AbortHandle, JoinError, JoinSet};
 use tokio::time::Instant;
 
 use super::sender::{Claim, Sender, Stop};
+use crate::Result;
 use crate::engine::clock::random_id;
 use crate::model::delivery::{DeliveryRow, Next, Report, StoredDelivery};
-use crate::{Result, lock};
 
 const RENEWALS_PER_PERIOD: u32 = 4;
 
@@ -177,7 +177,7 @@ impl Claims {
                 random: random_id() as u64,
             },
         };
-        let mut report = lock(&held.claim.report);
+        let mut report = held.claim.report.lock();
         let taken = *report;
         report.has_caught_up = false;
         (taken, next)

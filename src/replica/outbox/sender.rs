@@ -1,11 +1,11 @@
 //! Sending one claimed delivery's events, in order.
 
 use std::convert::Infallible;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use a2a::{A2AError, StreamResponse, TaskPushNotificationConfig, TaskStatus, error_code};
 use a2a_server::{HttpPushSender, HttpPushSenderConfig};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -18,7 +18,7 @@ use crate::model::delivery::{DeliveryRow, Report};
 use crate::model::event::{status_of, status_update, with_version};
 use crate::model::log::Entry;
 use crate::model::push::receiver_of;
-use crate::{Error, SqlTaskStore, lock};
+use crate::{Error, SqlTaskStore};
 
 /// A dead replica's deliveries wait this long, however long its leases are, unless it had been
 /// losing claims.
@@ -129,7 +129,7 @@ impl Sender {
     async fn send_until_stopped(&self, claim: &Claim) -> Result<Infallible, Stop> {
         let mut checked = self.check(claim).await?;
         let host = self.slots.host(hash(&receiver_of(&checked.config)?) as i64);
-        lock(&claim.report).host = host.hash;
+        claim.report.lock().host = host.hash;
         if self.slots.is_full(&host) {
             return Err(Stop::Yielded);
         }
@@ -144,7 +144,7 @@ impl Sender {
         loop {
             let Some(Entry { position, event }) = follower.try_next().await? else {
                 slot = None;
-                lock(&claim.report).has_caught_up = true;
+                claim.report.lock().has_caught_up = true;
                 self.until_more(&follower).await?;
                 continue;
             };
@@ -171,9 +171,9 @@ impl Sender {
                     sends: pace.sends.saturating_add(1),
                     spent: pace.spent + started.elapsed(),
                 };
-                lock(&claim.report).has_succeeded = true;
+                claim.report.lock().has_succeeded = true;
             }
-            lock(&claim.report).sent = position;
+            claim.report.lock().sent = position;
             if !self.follows && position.version >= row.version {
                 return Err(Stop::CaughtUp);
             }

@@ -1,12 +1,13 @@
 //! Bounding the requests in flight, so that no host can hold up another.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
+use weak_table::WeakValueHashMap;
 
 use super::WebhookOptions;
-use crate::engine::registry::Registry;
 
 /// How many senders may wait for a slot, in all.
 const MOST_WAITING: usize = 8192;
@@ -19,7 +20,7 @@ pub(super) struct Slots {
     first: Semaphore,
     further: Semaphore,
     per_host: usize,
-    hosts: Registry<i64, Host>,
+    hosts: Mutex<WeakValueHashMap<i64, Weak<Host>>>,
     waiting: AtomicUsize,
 }
 
@@ -48,14 +49,15 @@ impl Slots {
             first: Semaphore::new(options.max_in_flight.div_ceil(2)),
             further: Semaphore::new(options.max_in_flight / 2),
             per_host: options.max_in_flight_per_host,
-            hosts: Registry::default(),
+            hosts: Mutex::default(),
             waiting: AtomicUsize::new(0),
         }
     }
 
     pub fn host(&self, hash: i64) -> Arc<Host> {
         let (first, all) = (Semaphore::new(1), Semaphore::new(self.per_host));
-        self.hosts.get(hash, || Host { hash, first, all, waiting: AtomicUsize::new(0) })
+        let new = || Arc::new(Host { hash, first, all, waiting: AtomicUsize::new(0) });
+        self.hosts.lock().entry(hash).or_insert_with(new)
     }
 
     /// Whether too many wait for this host to add another.
@@ -66,7 +68,8 @@ impl Slots {
     /// The hosts that have enough waiting to keep them busy.
     pub fn busy_hosts(&self) -> Vec<i64> {
         let enough = (self.share() / 2).min(self.per_host * 2);
-        let busy = self.hosts.values().into_iter().filter(|it| it.waiting.load(Relaxed) > enough);
+        let hosts = self.hosts.lock();
+        let busy = hosts.values().filter(|it| it.waiting.load(Relaxed) > enough);
         busy.map(|host| host.hash).collect()
     }
 
