@@ -4,6 +4,7 @@ mod backend;
 mod driver;
 mod idle;
 mod migrate;
+pub(crate) mod open;
 mod pool;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;

@@ -1,8 +1,6 @@
-//! From a connection string to a driver. No message here repeats the string: it may hold a password.
+//! What kind of database a connection string names. No message here repeats the string: it may hold a password.
 
-use std::sync::Arc;
-
-use super::{Dialect, Driver, Settings};
+use super::Dialect;
 use crate::error::{Error, Result};
 
 pub(crate) fn dialect(url: &str) -> Result<Dialect> {
@@ -35,25 +33,4 @@ pub(crate) fn check_schema(dialect: Dialect, schema: Option<&str>) -> Result<()>
 
 fn is_scheme(text: &str) -> bool {
     text.len() < 32 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
-}
-
-/// A URL may hold limits, which go into `settings`.
-pub(crate) async fn driver(url: &str, settings: &mut Settings) -> Result<Arc<dyn Driver>> {
-    let dialect = dialect(url)?;
-    check_schema(dialect, settings.schema.as_deref())?;
-    match dialect {
-        #[cfg(feature = "sqlite")]
-        Dialect::Sqlite => Ok(Arc::new(super::sqlite::Sqlite::open(url, settings).await?)),
-        #[cfg(not(feature = "sqlite"))]
-        Dialect::Sqlite => Err(disabled("sqlite")),
-        #[cfg(feature = "postgres")]
-        Dialect::Postgres => Ok(Arc::new(super::postgres::Postgres::open(trimmed(url), settings)?)),
-        #[cfg(not(feature = "postgres"))]
-        Dialect::Postgres => Err(disabled("postgres")),
-    }
-}
-
-#[cfg(not(all(feature = "sqlite", feature = "postgres")))]
-fn disabled(feature: &str) -> Error {
-    Error::Config(format!("this URL needs a2a-sql-store's `{feature}` feature, which is off"))
 }

@@ -1,16 +1,11 @@
 //! A whole task as stored text.
 
-use std::collections::HashMap;
-
 use a2a::Task;
 use serde::Serialize;
-use serde_json::Value;
 
 use super::limits::{self, Inspection};
-use super::row::{Labels, Payload};
+use super::row::{Labels, Metadata, Payload};
 use crate::error::{Error, Result};
-
-pub(crate) type Metadata = HashMap<String, Value>;
 
 /// A whole task, checked and encoded.
 pub(crate) struct Body {

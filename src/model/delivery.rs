@@ -13,8 +13,6 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::log::Position;
-use super::mutation::Mutation;
-use super::plan::Plan;
 
 const SHORTEST_RETRY_MS: i64 = 1000;
 const LONGEST_RETRY_MS: i64 = 300_000;
@@ -185,34 +183,4 @@ pub(crate) struct DeliveryEdit {
     pub version: i64,
     pub write_id: i64,
     pub wake: bool,
-}
-
-impl Plan {
-    pub(super) fn announced(self, announce: &Announce) -> Self {
-        let before = self.mutation.as_ref().and_then(Mutation::before);
-        // A task that keeps no events has never had a delivery.
-        let may_have_some = before.is_some_and(|row| row.events_from.is_some());
-        let (after, has_ended) =
-            (before.map(|row| row.position()), before.is_some_and(|row| row.ended_at.is_some()));
-        self.amended(|row, related| {
-            let may_have_configs = after.is_some() || related.push.is_some();
-            let agent = match announce {
-                Announce::Register(agent) if may_have_configs && !has_ended => Some(agent),
-                _ => None,
-            };
-            let wake = match announce {
-                Announce::Wake => may_have_some && after != Some(row.position()),
-                Announce::Register(_) => may_have_some || agent.is_some(),
-                Announce::Nothing => false,
-            };
-            if agent.is_some() {
-                row.events_from.get_or_insert(row.version + 1);
-            }
-            let prune = may_have_some && related.push.is_some();
-            let Position { version, write_id } = after.unwrap_or(row.position());
-            let agent = agent.map(|agent| agent.to_string());
-            related.deliveries =
-                (wake || prune).then_some(DeliveryEdit { prune, agent, version, write_id, wake });
-        })
-    }
 }

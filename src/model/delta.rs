@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use a2a::{Artifact, Message, Part, Task, TaskStatus};
 use serde::{Deserialize, Serialize};
 
-use super::body::{Metadata, json_size, key_size, to_json};
+use super::body::{json_size, key_size, to_json};
 use super::equal::{Same, common_prefix, same_header};
 use super::limits::Inspection;
+use super::row::Metadata;
 use super::row::{Payload, TaskRow};
 use crate::error::Result;
 

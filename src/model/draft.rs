@@ -15,9 +15,9 @@ use super::limits::{Inspection, check_size};
 use super::log::{Position, Segment};
 use super::mutation::{Content, Log};
 use super::row::{ChangeRow, Payload, TaskRow};
-use super::run::Progress;
 use super::time;
 use super::timeline::Cause;
+use super::write::Progress;
 use super::write::Snapshot;
 use crate::error::{Error, Result};
 

@@ -3,7 +3,7 @@
 use a2a::{Artifact, Message, Part, PartContent, TaskStatus};
 use serde_json::Value;
 
-use super::body::Metadata;
+use super::row::Metadata;
 
 pub(super) trait Same {
     fn same(&self, other: &Self) -> bool;

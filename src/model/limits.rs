@@ -4,7 +4,7 @@ use a2a::{Artifact, Message, Part, PartContent, StreamResponse, Task, TaskState,
 use chrono::{Datelike, Timelike};
 use serde_json::Value;
 
-use super::body::Metadata;
+use super::row::Metadata;
 use super::row::TaskRow;
 use crate::error::{Error, Result};
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use a2a::{Artifact, Task};
 
-use super::body::Metadata;
 use super::outline::{ArtifactOutline, Difference, Mark, Outline, hash, sorted};
+use super::row::Metadata;
 use super::row::Stamp;
 
 /// The stored task, as it was seen at one moment.

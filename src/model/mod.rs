@@ -24,6 +24,7 @@ pub(crate) mod receipt;
 mod restore;
 pub(crate) mod row;
 pub(crate) mod run;
+mod side_effects;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,7 @@ use std::mem::discriminant;
 use a2a::{Artifact, Message, Part, PartContent, Task, TaskStatus};
 use foldhash::quality::FixedState;
 
-use super::body::Metadata;
+use super::row::Metadata;
 
 /// The hashes of one item of a list.
 #[derive(Debug, Clone, Copy, PartialEq, Hash)]

@@ -146,5 +146,7 @@ impl ChangeRow {
     }
 }
 
+pub(crate) type Metadata = std::collections::HashMap<String, serde_json::Value>;
+
 /// The short top-level strings of a task's metadata, which queries can match.
 pub(crate) type Labels = BTreeMap<String, String>;

@@ -1,18 +1,12 @@
-//! The row of an open turn, and the writes that open a turn and carry it on.
+//! The row of an open turn, and the edits that a write can make to it.
 
-use std::sync::Arc;
-
-use a2a::{Message, StreamResponse, TaskStatus};
+use a2a::{Message, TaskStatus};
 use serde::{Deserialize, Serialize};
 
-use super::log::{Position, Segment};
-use super::mutation::Content;
 use super::push::PushRow;
-use super::receipt::{Receipt, ReceiptEdit};
-use super::row::{Labels, TaskRow};
+use super::receipt::Receipt;
+use super::row::TaskRow;
 use super::state::is_interrupted;
-use super::timeline::Cause;
-use super::write::Snapshot;
 
 /// Where a turn stands.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -160,52 +154,6 @@ pub(crate) struct Accept {
     pub lease_ms: i64,
     pub push: Option<PushRow>,
     pub receipt: Option<Receipt>,
-}
-
-/// What a [`Draft`](super::draft::Draft) has to commit.
-#[derive(Clone)]
-pub(crate) struct Progress {
-    /// The position and the lease that the task must still have.
-    pub after: Position,
-    pub lease_token: Option<i64>,
-    /// Recovery may write only while that lease is expired.
-    pub only_if_expired: bool,
-    pub row: TaskRow,
-    pub content: Content,
-    pub labels: Option<Labels>,
-    pub run: Option<RunEdit>,
-    pub receipt: Option<ReceiptEdit>,
-    pub lease_ms: i64,
-    pub segment: Option<Arc<Segment>>,
-    /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
-    pub snapshot: Option<Snapshot>,
-    /// Set where the handler, and not the agent, has made the last change.
-    pub cause: Option<Cause>,
-}
-
-impl Progress {
-    /// Gives the task's lease to `run`, and makes no version.
-    pub fn relet(stored: &TaskRow, run: RunRow, lease_ms: i64) -> Self {
-        Self {
-            after: stored.position(),
-            lease_token: stored.lease_token,
-            only_if_expired: false,
-            row: TaskRow { lease_token: run.lease_token, ..stored.clone() },
-            content: Content::Unchanged,
-            labels: None,
-            run: Some(RunEdit::Update { row: run, checkpoint: None }),
-            receipt: None,
-            lease_ms,
-            segment: None,
-            snapshot: None,
-            cause: None,
-        }
-    }
-
-    pub fn is_only_chunks(&self) -> bool {
-        let is_chunk = |event: &Option<_>| matches!(event, Some(StreamResponse::ArtifactUpdate(_)));
-        self.segment.as_ref().is_some_and(|segment| segment.events.iter().all(is_chunk))
-    }
 }
 
 /// What comes with a cancel.

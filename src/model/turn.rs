@@ -10,8 +10,9 @@ use super::plan::{Plan, PlanError, Planned, Planner, loaded};
 use super::push::{PushEdit, PushRow};
 use super::receipt::ReceiptEdit;
 use super::row::TaskRow;
-use super::run::{Accept, CancelRequest, Handover, Phase, Prior, Progress, RunEdit, RunRow};
+use super::run::{Accept, CancelRequest, Handover, Phase, Prior, RunEdit, RunRow};
 use super::time;
+use super::write::Progress;
 use super::write::TaskView;
 use crate::error::{ConflictReason, Error};
 

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use a2a::{Artifact, Message, Task, TaskStatus};
+use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
 
 use super::delivery::Announce;
 use super::limits::Inspection;
-use super::log::Segment;
+use super::log::{Position, Segment};
 use super::merge::{Base, Merged};
+use super::mutation::Content;
 use super::push::{PushEdit, PushRow};
-use super::row::TaskRow;
-use super::run::{Accept, CancelRequest, Prior, Progress};
+use super::receipt::ReceiptEdit;
+use super::row::{Labels, TaskRow};
+use super::run::{Accept, CancelRequest, Prior, RunEdit, RunRow};
+use super::timeline::Cause;
 use crate::error::{Error, Result};
 
 /// One write to one task.
@@ -108,6 +111,52 @@ impl Op {
     /// Whether it is an import that overwrites whatever has its id.
     pub fn replaces(&self) -> bool {
         matches!(self, Self::Restore(restore) if restore.replace)
+    }
+}
+
+/// What a [`Draft`](super::draft::Draft) has to commit.
+#[derive(Clone)]
+pub(crate) struct Progress {
+    /// The position and the lease that the task must still have.
+    pub after: Position,
+    pub lease_token: Option<i64>,
+    /// Recovery may write only while that lease is expired.
+    pub only_if_expired: bool,
+    pub row: TaskRow,
+    pub content: Content,
+    pub labels: Option<Labels>,
+    pub run: Option<RunEdit>,
+    pub receipt: Option<ReceiptEdit>,
+    pub lease_ms: i64,
+    pub segment: Option<Arc<Segment>>,
+    /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
+    pub snapshot: Option<Snapshot>,
+    /// Set where the handler, and not the agent, has made the last change.
+    pub cause: Option<Cause>,
+}
+
+impl Progress {
+    /// Gives the task's lease to `run`, and makes no version.
+    pub fn relet(stored: &TaskRow, run: RunRow, lease_ms: i64) -> Self {
+        Self {
+            after: stored.position(),
+            lease_token: stored.lease_token,
+            only_if_expired: false,
+            row: TaskRow { lease_token: run.lease_token, ..stored.clone() },
+            content: Content::Unchanged,
+            labels: None,
+            run: Some(RunEdit::Update { row: run, checkpoint: None }),
+            receipt: None,
+            lease_ms,
+            segment: None,
+            snapshot: None,
+            cause: None,
+        }
+    }
+
+    pub fn is_only_chunks(&self) -> bool {
+        let is_chunk = |event: &Option<_>| matches!(event, Some(StreamResponse::ArtifactUpdate(_)));
+        self.segment.as_ref().is_some_and(|segment| segment.events.iter().all(is_chunk))
     }
 }
 

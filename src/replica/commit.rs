@@ -15,7 +15,8 @@ use crate::model::delivery::Announce;
 use crate::model::log::Segment;
 use crate::model::mutation::Content;
 use crate::model::row::TaskRow;
-use crate::model::run::{CheckpointEdit, Progress, RunEdit};
+use crate::model::run::{CheckpointEdit, RunEdit};
+use crate::model::write::Progress;
 use crate::model::write::{Op, Outcome, TaskView, Write};
 use crate::{ConflictReason, Error, Result};
 

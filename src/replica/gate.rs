@@ -24,8 +24,9 @@ use parking_lot::Mutex;
 use super::relay::{self, Relays};
 use super::{Events, Replica};
 use crate::SqlTaskStore;
-use crate::model::body::{Metadata, to_json};
+use crate::model::body::to_json;
 use crate::model::push::PushEdit;
+use crate::model::row::Metadata;
 use crate::model::run::CancelRequest;
 use crate::model::write::Op;
 

@@ -14,9 +14,10 @@ use crate::engine::clock::{now, random_id};
 use crate::model::delivery::Announce;
 use crate::model::draft::Draft;
 use crate::model::row::FullTask;
-use crate::model::run::{Phase, Progress, RunEdit, RunRow};
+use crate::model::run::{Phase, RunEdit, RunRow};
 use crate::model::state::is_interrupted;
 use crate::model::write::Op;
+use crate::model::write::Progress;
 use crate::{Error, Result};
 
 pub(super) const TASKS_PER_ROUND: i64 = 128;

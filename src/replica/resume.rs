@@ -18,14 +18,16 @@ use super::{Replica, Stage};
 use crate::db::queries::content;
 use crate::db::queries::runs::{self, Resumable};
 use crate::engine::clock::{now, random_id};
-use crate::model::body::{Metadata, to_json};
+use crate::model::body::to_json;
 use crate::model::draft::Draft;
 use crate::model::limits::Inspection;
+use crate::model::row::Metadata;
 use crate::model::row::{FullTask, TaskRow};
-use crate::model::run::{CheckpointEdit, Handover, Phase, Prior, Progress, RunEdit, RunRow};
+use crate::model::run::{CheckpointEdit, Handover, Phase, Prior, RunEdit, RunRow};
 use crate::model::state::is_interrupted;
 use crate::model::timeline::Cause;
 use crate::model::turn::submitted;
+use crate::model::write::Progress;
 use crate::model::write::{Op, Write};
 use crate::{Error, Result};
 

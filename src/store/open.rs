@@ -16,7 +16,7 @@ impl StoreOptions {
     ///
     /// As [`SqlTaskStore::connect`], and [`Error::Config`] for an option that is out of range.
     pub async fn connect(mut self, url: &str) -> Result<SqlTaskStore> {
-        let driver = db::url::driver(url, &mut self.settings).await?;
+        let driver = db::open::driver(url, &mut self.settings).await?;
         self.open(driver).await
     }
 
@@ -60,7 +60,7 @@ impl StoreOptions {
     /// As [`Self::connect`].
     pub async fn pending_migrations(&self, url: &str) -> Result<Vec<Migration>> {
         let mut settings = self.for_reading().settings;
-        let format = match db::url::driver(url, &mut settings).await {
+        let format = match db::open::driver(url, &mut settings).await {
             Ok(driver) => {
                 let db = Database::new(driver, settings);
                 let format = db.format_on_opening().await;

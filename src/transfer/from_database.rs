@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::export::Records;
+use super::from_sdk_tables::SdkTables;
 use super::import::Importer;
-use super::sources::tables::SdkTables;
 use crate::db::queries::catalog::identity;
 use crate::db::{self, Database};
 use crate::error::{Error, Result};
@@ -33,7 +33,7 @@ impl SqlTaskStore {
             let mut settings = self.shared.options.for_reading().settings;
             settings.schema = None;
             let url = without_driver(url);
-            let source = match db::url::driver(&url, &mut settings).await {
+            let source = match db::open::driver(&url, &mut settings).await {
                 Err(Error::Schema(_)) => {
                     let path = db::url::trimmed(&url).trim_start_matches("sqlite:");
                     let path = path.strip_prefix("//").unwrap_or(path);

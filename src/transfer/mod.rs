@@ -5,6 +5,7 @@ mod backup;
 mod export;
 mod from_database;
 mod from_json;
+mod from_sdk_tables;
 mod import;
 mod report;
 mod sources;

@@ -3,6 +3,7 @@
 mod admin;
 mod args;
 mod conversation;
+mod exit;
 mod export;
 mod failure;
 mod files;
@@ -33,7 +34,7 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    outcome.map_or_else(exit::report, |()| ExitCode::SUCCESS)
 }
 
 async fn run(Args { global, command }: Args) -> Outcome {

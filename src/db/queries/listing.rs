@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 
 use super::content::{column, content_columns, decode_full_task, join_small_body};
-use super::pages::PAGE_BYTES;
 use super::tasks::row_columns;
 use crate::db::sql::Sql;
 use crate::db::{Arg, Dialect, Fetch, Row};
@@ -15,6 +14,9 @@ use crate::model::query::{Filter, ListPosition, Order, Parts};
 use crate::model::row::FullTask;
 use crate::model::state::STATES;
 use crate::model::time::END_OF_TIME;
+
+/// A page ends before it would hold more JSON than this, but never before its first task.
+pub(super) const PAGE_BYTES: usize = 32 << 20;
 
 pub(crate) async fn count(db: impl Fetch, filter: &Filter) -> Result<u64> {
     Row::count(&Listing::build(db.dialect(), filter, Listing::total).fetch(db).await?)

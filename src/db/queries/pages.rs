@@ -7,16 +7,13 @@ use a2a::Task;
 use tokio::time::Instant;
 
 use super::content::{STAMP_COLUMNS, column, decode_full_task, decode_stamped_task, decode_task};
-use super::listing::{self, Listing};
+use super::listing::{self, Listing, PAGE_BYTES};
 use super::tasks::row_columns;
 use crate::db::{Begin, Database, Dialect, Fetch, Retrying, Row, Session};
 use crate::error::{Error, Result};
 use crate::model::body::json_size;
 use crate::model::query::{Filter, ListPosition, Matches, Parts};
 use crate::model::row::{FullTask, StampedTask};
-
-/// A page ends before it would hold more JSON than this, but never before its first task.
-pub(super) const PAGE_BYTES: usize = 32 << 20;
 
 /// Up to `size` tasks past `after`.
 #[derive(Clone, Copy)]

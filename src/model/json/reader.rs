@@ -13,10 +13,12 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 
 use super::fields::{Fields, Json, Read, expected, flaw, list, string};
-use super::v03::WRAPPED_DATA;
 use super::{made_up, timestamp};
-use crate::model::body::Metadata;
+use crate::model::row::Metadata;
 use crate::model::state::state_named;
+
+/// The metadata key that marks a 0.3 data part whose value is wrapped in an object.
+pub(super) const WRAPPED_DATA: &str = "data_part_compat";
 
 pub(crate) fn metadata(json: Json<'_>) -> Read<Metadata> {
     match json.value {

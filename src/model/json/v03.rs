@@ -33,11 +33,9 @@ use chrono::SecondsFormat;
 use serde_json::{Value, json};
 
 use super::fields::{Json, Notes};
-use super::reader;
+use super::reader::{self, WRAPPED_DATA};
 use crate::error::Result;
 use crate::model::state::state_name;
-
-pub(super) const WRAPPED_DATA: &str = "data_part_compat";
 
 /// Reads a 0.3 task. Explicit nulls are absent fields, and a timestamp without a zone is UTC.
 /// It reads 1.0 JSON too. Fields that A2A does not have are left out.

@@ -9,8 +9,8 @@ use crate::model::draft::Rejection;
 use crate::model::log::Position;
 use crate::model::mutation::Log;
 use crate::model::row::{ChangeRow, Payload};
-use crate::model::run::Progress;
 use crate::model::time::date_time;
+use crate::model::write::Progress;
 
 fn named(id: &str, texts: &[&str]) -> Artifact {
     let parts = texts.iter().copied().map(Part::text).collect();

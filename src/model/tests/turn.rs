@@ -1,8 +1,9 @@
 //! Opening a turn, carrying it on, and canceling it.
 
 use super::*;
-use crate::model::run::{Accept, CancelRequest, Phase, Progress, RunEdit, RunRow};
+use crate::model::run::{Accept, CancelRequest, Phase, RunEdit, RunRow};
 use crate::model::time::date_time;
+use crate::model::write::Progress;
 
 const LEASE_MS: i64 = 30_000;
 

@@ -38,8 +38,9 @@ use crate::model::log::Segment;
 use crate::model::mutation::Content;
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::{CheckpointEdit, Phase, Progress, RunEdit, RunRow};
+use crate::model::run::{CheckpointEdit, Phase, RunEdit, RunRow};
 use crate::model::state::is_interrupted;
+use crate::model::write::Progress;
 use crate::{ConflictReason, Error, Result};
 
 /// All that a run starts from, once its lease is committed.

@@ -5,7 +5,7 @@ use chrono::DateTime;
 use serde_json::json;
 
 use super::ImportSource;
-use super::tables::{Sdk, config_json, task_json};
+use super::sdk_rows::{Sdk, config_json, task_json};
 use crate::db::queries::foreign::{ConfigRow, Layout, TaskRow};
 use crate::error::Result;
 use crate::model::json::fields::{Fields, Json, Notes, string};
@@ -16,7 +16,7 @@ use crate::transfer::backup::Record;
 /// The SDK's name for a caller who is not signed in.
 const NO_USER: &str = "unknown";
 
-pub(super) const SDK: Sdk =
+pub(in crate::transfer) const SDK: Sdk =
     Sdk { source: ImportSource::JavascriptSdk, layout: Layout::Javascript, record, push_config };
 
 fn record(row: &TaskRow, notes: &mut Notes) -> Result<Record> {

@@ -2,11 +2,11 @@
 
 mod a2a;
 mod a2a_01;
-mod javascript;
+pub(super) mod javascript;
 mod pixcode;
-mod python;
+pub(super) mod python;
 pub(super) mod saved;
-pub(super) mod tables;
+pub(super) mod sdk_rows;
 
 use std::collections::HashSet;
 use std::fmt;

@@ -6,9 +6,9 @@ use a2a::{Artifact, Task, TaskStatus};
 use chrono::DateTime;
 use serde_json::Value;
 
-use crate::model::body::Metadata;
 use crate::model::json::fields::{Fields, Json, Read, carries_data, flaw, list, string};
 use crate::model::json::{made_up, reader};
+use crate::model::row::Metadata;
 use crate::model::time;
 use crate::model::write::Provenance;
 use crate::transfer::backup::Record;

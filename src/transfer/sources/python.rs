@@ -4,7 +4,7 @@ use a2a::TaskPushNotificationConfig;
 use serde_json::json;
 
 use super::ImportSource;
-use super::tables::{Sdk, config_json, task_json};
+use super::sdk_rows::{Sdk, config_json, task_json};
 use crate::db::queries::foreign::{ConfigRow, Layout, TaskRow};
 use crate::error::{Error, Result};
 use crate::model::json::fields::{Json, Notes};
@@ -18,7 +18,7 @@ const NO_OWNER: &str = "legacy_v03_no_user_info";
 /// The Python SDK encrypts push configs as Fernet tokens, which all start this way.
 const FERNET_PREFIX: &[u8] = b"gAAAA";
 
-pub(super) const SDK: Sdk =
+pub(in crate::transfer) const SDK: Sdk =
     Sdk { source: ImportSource::PythonSdk, layout: Layout::Python, record, push_config };
 
 fn record(row: &TaskRow, notes: &mut Notes) -> Result<Record> {
