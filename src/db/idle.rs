@@ -23,10 +23,10 @@ pub(super) struct Idle {
 }
 
 #[derive(Default)]
-pub(super) struct IdleSet(Mutex<State>);
+pub(super) struct IdleSet(Mutex<IdleState>);
 
 #[derive(Default)]
-struct State {
+struct IdleState {
     /// The one used last is last.
     idle: Vec<Idle>,
     waiters: VecDeque<oneshot::Sender<Idle>>,

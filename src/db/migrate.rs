@@ -148,7 +148,7 @@ impl Database {
     }
 
     async fn check_names(&self, session: &mut Session, format: i64) -> Result<()> {
-        let Some(table) = catalog::foreign_table(session, format).await? else {
+        let Some(table) = catalog::clashing_table(session, format).await? else {
             return Ok(());
         };
         Err(Error::Schema(format!(

@@ -32,7 +32,7 @@ use self::idle::IdleSet;
 pub use self::migrate::Migration;
 pub(crate) use self::migrate::{script as migration_script, usable_format};
 use self::pool::Pool;
-pub(crate) use self::pool::Slot;
+pub(crate) use self::pool::PoolPermit;
 pub(crate) use self::retry::{AttemptTimeout, Backoff, random_id, timed_out, while_busy};
 pub(crate) use self::session::Session;
 use self::sql::Sql;
@@ -135,13 +135,13 @@ impl Database {
         Ok(session)
     }
 
-    /// On SQLite, a turn at the one write lock for a transaction of the application's. It waits in
-    /// line with the store's own commits, which would otherwise always get there first.
-    pub async fn turn_to_write(&self) -> Result<Option<Slot>> {
+    /// On SQLite, the right to take the one write lock, for a transaction of the application's. It
+    /// waits in line with the store's own commits, which would otherwise always get there first.
+    pub async fn write_permit(&self) -> Result<Option<PoolPermit>> {
         if self.dialect() == Dialect::Postgres {
             return Ok(None);
         }
-        Ok(Some(self.writers.take_slot().await?))
+        Ok(Some(self.writers.take_permit().await?))
     }
 
     fn may_have_standbys(&self) -> bool {

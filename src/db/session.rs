@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::driver::{Connection, Scope};
 use super::idle::{Idle, IdleSet};
-use super::pool::{Pool, Slot};
+use super::pool::{Pool, PoolPermit};
 use super::sql::Sql;
 use super::{Apply, Arg, AttemptTimeout, Begin, Database, Dialect, Fetch, Row, timed_out};
 use crate::error::{Error, Fault, Result};
@@ -26,7 +26,7 @@ pub(crate) struct Session {
     connection: Option<Box<dyn Connection>>,
     /// Where the connection goes afterwards. With none, it is closed.
     home: Option<Arc<IdleSet>>,
-    _slot: Option<Slot>,
+    _permit: Option<PoolPermit>,
     limit: Duration,
     idled: Duration,
     transaction: Option<Begin>,
@@ -35,29 +35,29 @@ pub(crate) struct Session {
 
 impl Session {
     pub(super) async fn pooled(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
-        let slot = pool.take_slot().await?;
+        let permit = pool.take_permit().await?;
         let (idle, home) = match pool.idle.pop() {
             Some(idle) => (idle, None),
             None => connect_or_share(db).await?,
         };
         let home = Some(home.unwrap_or_else(|| pool.idle.clone()));
-        Ok(Self::new(db, idle, home, Some(slot), db.settings.attempt_timeout))
+        Ok(Self::new(db, idle, home, Some(permit), db.settings.attempt_timeout))
     }
 
     /// The one connection of `pool`. Logging in can take longer than a renewal may wait, so it is
     /// spawned: a session that comes too late is dropped, and the next caller finds its connection.
     pub(super) async fn reserved(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
-        let (slot, limit) = (pool.take_slot().await?, db.settings.attempt_timeout);
+        let (permit, limit) = (pool.take_permit().await?, db.settings.attempt_timeout);
         let (db, own) = (db.clone(), pool.idle.clone());
         if let Some(idle) = own.take_all().pop() {
-            return Ok(Self::new(&db, idle, Some(own), Some(slot), limit));
+            return Ok(Self::new(&db, idle, Some(own), Some(permit), limit));
         }
         let login = tokio::spawn(async move {
             let (idle, home) = connect_or_share(&db).await?;
             Self::new(&db, idle, home.or(Some(own)), None, limit).kept().await
         });
         let mut session = login.await.map_err(|_| Error::Closed)??;
-        session._slot = Some(slot);
+        session._permit = Some(permit);
         Ok(session)
     }
 
@@ -71,11 +71,20 @@ impl Session {
         db: &Arc<Database>,
         Idle { connection, since }: Idle,
         home: Option<Arc<IdleSet>>,
-        slot: Option<Slot>,
+        permit: Option<PoolPermit>,
         limit: Duration,
     ) -> Self {
         let (db, connection, idled) = (db.clone(), Some(connection), since.elapsed());
-        Self { db, connection, home, _slot: slot, limit, idled, transaction: None, in_doubt: false }
+        Self {
+            db,
+            connection,
+            home,
+            _permit: permit,
+            limit,
+            idled,
+            transaction: None,
+            in_doubt: false,
+        }
     }
 
     fn scope(&self) -> Scope {

@@ -27,10 +27,10 @@ const STILL_THERE: &str = "deleted text is still in SQLite's files";
 
 /// Deletes that ask at the same time share one checkpoint.
 #[derive(Default)]
-pub(super) struct Wiper(watch::Sender<Progress>);
+pub(super) struct Wiper(watch::Sender<WipeState>);
 
 #[derive(Default)]
-struct Progress {
+struct WipeState {
     requested: u64,
     done: u64,
     /// Why the checkpoint cannot finish for now.
@@ -77,7 +77,7 @@ impl Database {
         while_busy(self.settings.timeout, vacuum).await
     }
 
-    async fn wipe_until(self: &Arc<Self>, gives_up: fn(&Progress) -> bool) -> bool {
+    async fn wipe_until(self: &Arc<Self>, gives_up: fn(&WipeState) -> bool) -> bool {
         let mut request = 0;
         self.wiper.0.send_modify(|progress| {
             if progress.done == progress.requested {

@@ -56,11 +56,11 @@ pub(crate) struct Bases(Mutex<[Shelf; 2]>);
 #[derive(Default)]
 struct Shelf {
     /// The one used last is last.
-    tasks: LinkedHashMap<String, Entry>,
+    tasks: LinkedHashMap<String, TaskBases>,
     bytes: usize,
 }
 
-struct Entry {
+struct TaskBases {
     latest: Sighting,
     /// The newest is last.
     copies: Vec<TaskCopy>,
@@ -72,13 +72,13 @@ struct Entry {
 /// The task as one caller has it.
 struct TaskCopy {
     caller: Caller,
-    origin: Origin,
+    obtained: Obtained,
     outline: Arc<Outline>,
     edits: Option<Arc<Difference>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+enum Obtained {
     Given,
     Read,
     PartialRead,
@@ -107,7 +107,7 @@ impl Bases {
                 if entry.latest.stamp == stamp { &entry.latest.outline } else { &seen.outline };
             entry.add(TaskCopy {
                 caller,
-                origin: Origin::Read,
+                obtained: Obtained::Read,
                 outline: outline.clone(),
                 edits: None,
             });
@@ -120,7 +120,12 @@ impl Bases {
         for shelf in self.0.lock().iter_mut() {
             if let Some(mut entry) = shelf.take(&task.id) {
                 let outline = Arc::new(Outline::of(task));
-                entry.1.add(TaskCopy { caller, origin: Origin::PartialRead, outline, edits: None });
+                entry.1.add(TaskCopy {
+                    caller,
+                    obtained: Obtained::PartialRead,
+                    outline,
+                    edits: None,
+                });
                 shelf.put(entry);
             }
         }
@@ -140,7 +145,7 @@ impl Bases {
         let outline = if edits.is_some() { Outline::of(stored).into() } else { given.clone() };
         self.with_entry(stored, tier, Sighting { outline, stamp }, |entry, seen| {
             found.into_iter().chain([seen]).for_each(|sighting| entry.observe(sighting));
-            entry.add(TaskCopy { caller, origin: Origin::Given, outline: given, edits });
+            entry.add(TaskCopy { caller, obtained: Obtained::Given, outline: given, edits });
         });
     }
 
@@ -166,7 +171,7 @@ impl Bases {
         task: &Task,
         tier: Tier,
         seen: Sighting,
-        change: impl FnOnce(&mut Entry, Sighting),
+        change: impl FnOnce(&mut TaskBases, Sighting),
     ) {
         let [running, other] = &mut *self.0.lock();
         let known = running.take(&task.id);
@@ -174,7 +179,7 @@ impl Bases {
             !task.status.state.is_terminal() && (known.is_some() || tier == Tier::Running);
         let (id, mut entry) = known.or_else(|| other.take(&task.id)).unwrap_or_else(|| {
             let (copies, missed) = (Vec::with_capacity(2), Vec::new());
-            (task.id.clone(), Entry { latest: seen.clone(), copies, missed, weight: 0 })
+            (task.id.clone(), TaskBases { latest: seen.clone(), copies, missed, weight: 0 })
         });
         change(&mut entry, seen);
         let (shelf, tier) =
@@ -191,11 +196,11 @@ impl Bases {
 }
 
 impl Shelf {
-    fn take(&mut self, id: &str) -> Option<(String, Entry)> {
+    fn take(&mut self, id: &str) -> Option<(String, TaskBases)> {
         self.tasks.remove_entry(id).inspect(|(_, entry)| self.bytes -= entry.weight)
     }
 
-    fn put(&mut self, (id, mut entry): (String, Entry)) {
+    fn put(&mut self, (id, mut entry): (String, TaskBases)) {
         let distinct = entry.copies.chunk_by(|a, b| Arc::ptr_eq(&a.outline, &b.outline));
         let edits = entry.copies.iter().flat_map(|copy| &copy.edits);
         entry.weight = ENTRY_BYTES
@@ -208,7 +213,7 @@ impl Shelf {
     }
 }
 
-impl Entry {
+impl TaskBases {
     /// The caller's own copy or, if it has none, those that it may have been handed. The SDK creates
     /// a task in one Tokio task, and updates it from another through the same clone.
     fn candidates(&self, caller: Caller) -> Vec<Base> {
@@ -250,12 +255,13 @@ impl Entry {
     fn add(&mut self, copy: TaskCopy) {
         // A caller that reads again may have handed its earlier copy on, as the SDK's sender does to
         // its agent. So that one stays, unless it was a read that no edit has outdated.
-        let is_given = copy.origin == Origin::Given;
+        let is_given = copy.obtained == Obtained::Given;
         self.copies.retain(|old| {
             old.caller != copy.caller
-                || (!is_given && (old.origin == Origin::Given || old.edits.is_some()))
+                || (!is_given && (old.obtained == Obtained::Given || old.edits.is_some()))
         });
-        let is_alike = |(_, old): &(usize, &TaskCopy)| (old.origin == Origin::Given) == is_given;
+        let is_alike =
+            |(_, old): &(usize, &TaskCopy)| (old.obtained == Obtained::Given) == is_given;
         let alike = || self.copies.iter().enumerate().filter(is_alike);
         if alike().count() >= CALLERS_PER_TASK {
             // A copy that another caller has too can still be found without this one.
@@ -275,7 +281,8 @@ impl Entry {
     /// edit shares a later one's outline, which differs from its own only by plain updates.
     fn thin_reads(&mut self) {
         let reads = self.copies.iter_mut().rev();
-        let mut reads = reads.filter(|copy| copy.origin == Origin::Read && copy.edits.is_none());
+        let mut reads =
+            reads.filter(|copy| copy.obtained == Obtained::Read && copy.edits.is_none());
         let Some(mut later) = reads.next() else {
             return;
         };

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::clock::random_id;
 use super::mailbox::{Hint, Mailbox, News};
 use crate::db::queries::log;
-use crate::db::queries::tasks::{self, Revision};
+use crate::db::queries::tasks::{self, RowMark};
 use crate::db::{Backoff, Database, Dialect};
 use crate::error::Result;
 use crate::model::log::Segment;
@@ -31,27 +31,27 @@ const HASHES_PER_NOTIFICATION: usize = 400;
 const NOTIFICATION_GAP: Duration = Duration::from_millis(5);
 
 /// A task's id, after its hash.
-type Key = (u64, String);
+type WatchKey = (u64, String);
 
 pub(crate) struct Feed {
     db: Arc<Database>,
     poll_interval: Duration,
     /// Lets this store skip its own notifications.
     name: String,
-    watched: Mutex<BTreeMap<Key, Vec<Arc<Mailbox>>>>,
+    watched: Mutex<BTreeMap<WatchKey, Vec<Arc<Mailbox>>>>,
     /// Counts this process's commits, to put their hints and the polls' in order.
     clock: AtomicU64,
-    to_announce: Mutex<HashSet<u64>>,
+    to_notify: Mutex<HashSet<u64>>,
     has_news: Notify,
     following: Once,
-    announcing: Once,
+    notifying: Once,
     stop: CancellationToken,
 }
 
 /// One party's interest in one task.
 pub(crate) struct Watcher {
     feed: Arc<Feed>,
-    key: Key,
+    key: WatchKey,
     mailbox: Arc<Mailbox>,
 }
 
@@ -64,16 +64,26 @@ impl Feed {
             name: format!("{:x}", random_id()),
             watched: Mutex::default(),
             clock: AtomicU64::new(0),
-            to_announce: Mutex::default(),
+            to_notify: Mutex::default(),
             has_news: Notify::new(),
             following: Once::new(),
-            announcing: Once::new(),
+            notifying: Once::new(),
             stop: CancellationToken::new(),
         })
     }
 
-    /// Watch before reading the task, and no later change is missed.
-    pub fn watch(self: &Arc<Self>, id: &str, wants_events: bool) -> Watcher {
+    /// Tells the watcher that the task may have changed. Call it before reading the task, so that no
+    /// change falls between the two.
+    pub fn watch_hints(self: &Arc<Self>, id: &str) -> Watcher {
+        self.watch(id, false)
+    }
+
+    /// As [`Self::watch_hints`], and also passes on the events that this process commits.
+    pub fn watch_events(self: &Arc<Self>, id: &str) -> Watcher {
+        self.watch(id, true)
+    }
+
+    fn watch(self: &Arc<Self>, id: &str, wants_events: bool) -> Watcher {
         self.following.call_once(|| {
             self.spawn(self.clone().poll());
             if self.db.settings.listen {
@@ -92,11 +102,11 @@ impl Feed {
         row: Option<&TaskRow>,
         segment: Option<&Arc<Segment>>,
     ) {
-        self.publish(id, row.map(Revision::of), self.clock.fetch_add(1, Relaxed) + 1, segment);
+        self.publish(id, row.map(RowMark::of), self.clock.fetch_add(1, Relaxed) + 1, segment);
         let keeps_events = row.is_some_and(|row| row.events_from.is_some());
         if keeps_events && self.db.dialect() == Dialect::Postgres {
-            self.announcing.call_once(|| self.spawn(self.clone().announce()));
-            self.to_announce.lock().insert(hash(id));
+            self.notifying.call_once(|| self.spawn(self.clone().notify()));
+            self.to_notify.lock().insert(hash(id));
             self.has_news.notify_one();
         }
     }
@@ -188,11 +198,11 @@ impl Feed {
     }
 
     /// Notifies after the commit, never in it. Hashes, not ids: any role can listen.
-    async fn announce(self: Arc<Self>) {
+    async fn notify(self: Arc<Self>) {
         loop {
             self.has_news.notified().await;
             let hashes: Vec<_> =
-                self.to_announce.lock().drain().map(|it| format!("{it:x}")).collect();
+                self.to_notify.lock().drain().map(|it| format!("{it:x}")).collect();
             for hashes in hashes.chunks(HASHES_PER_NOTIFICATION) {
                 let payload = format!("{} {}", self.name, hashes.join(" "));
                 if let Err(error) = log::notify(&self.db, &payload).await {

@@ -9,7 +9,7 @@ use super::feed::Watcher;
 use super::mailbox::News;
 use crate::db::Database;
 use crate::db::queries::log::{self, StoredEntry};
-use crate::db::queries::{content, tasks::Revision};
+use crate::db::queries::{content, tasks::RowMark};
 use crate::error::{Error, Result};
 use crate::model::log::{Entry, Position};
 use crate::model::row::{FullTask, TaskRow};
@@ -37,7 +37,7 @@ pub(crate) struct Follower {
     /// The position of the last entry in `ready`.
     position: Position,
     /// The task's row at `position`. `None` while the log may go further.
-    head: Option<Revision>,
+    head: Option<RowMark>,
     ready: VecDeque<Entry>,
     rows_per_read: i64,
 }
@@ -59,7 +59,7 @@ impl Follower {
             created_at: row.created_at,
             on_gap,
             position: row.position(),
-            head: Some(Revision::of(row)),
+            head: Some(RowMark::of(row)),
             ready: VecDeque::new(),
             rows_per_read: FIRST_READ,
         }
@@ -135,7 +135,7 @@ impl Follower {
         let (row, mut stored) = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
         if row.position() == after {
-            self.head = Some(Revision::of(&row));
+            self.head = Some(RowMark::of(&row));
             return Ok(());
         }
         let own = stored.first().map(|it| it.position).filter(|it| it.version == after.version);
@@ -149,7 +149,7 @@ impl Follower {
             Some(last) => {
                 self.ready = self.decode(stored)?;
                 self.position = last;
-                self.head = (last == row.position()).then(|| Revision::of(&row));
+                self.head = (last == row.position()).then(|| RowMark::of(&row));
                 Ok(())
             }
             None if self.on_gap == OnGap::Snapshot => self.read_snapshot().await,
@@ -172,7 +172,7 @@ impl Follower {
         let read = content::full_task(&self.db, &self.id, None).await?;
         let FullTask { row, task } = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
-        (self.position, self.head) = (row.position(), Some(Revision::of(&row)));
+        (self.position, self.head) = (row.position(), Some(RowMark::of(&row)));
         let event = Some(StreamResponse::Task(task));
         self.ready.push_back(Entry { position: self.position, event });
         Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::db::queries::tasks::Revision;
+use crate::db::queries::tasks::RowMark;
 use crate::error::{Error, Result};
 use crate::model::log::Segment;
 
@@ -14,11 +14,11 @@ use crate::model::log::Segment;
 const MAILBOX_BYTES: usize = 1 << 20;
 
 /// Enough of a task's row to tell whether it is worth reading. `None` if the task is gone.
-pub(crate) type Hint = Option<Revision>;
+pub(crate) type Hint = Option<RowMark>;
 
 pub(crate) enum News {
     /// A run in this process committed these events, which left the task at this revision.
-    Committed(Arc<Segment>, Revision),
+    Committed(Arc<Segment>, RowMark),
     Hint(Hint),
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Mailbox {
 
 #[derive(Default)]
 struct Mail {
-    segments: VecDeque<(Arc<Segment>, Revision)>,
+    segments: VecDeque<(Arc<Segment>, RowMark)>,
     weight: usize,
     /// The latest hint, and the feed's clock when it was true.
     hint: Option<(Hint, u64)>,

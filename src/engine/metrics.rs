@@ -44,10 +44,10 @@ pub(crate) fn committed(time: Duration, writes: u64) {
 }
 
 /// Counts a run until it is dropped.
-pub(crate) struct Counted(#[cfg(feature = "metrics")] Gauge);
+pub(crate) struct RunGauge(#[cfg(feature = "metrics")] Gauge);
 
-pub(crate) fn run(agent: &Arc<str>, phase: Phase) -> Counted {
-    Counted(
+pub(crate) fn run(agent: &Arc<str>, phase: Phase) -> RunGauge {
+    RunGauge(
         #[cfg(feature = "metrics")]
         {
             let state = if phase == Phase::Queued { "queued" } else { "running" };
@@ -58,7 +58,7 @@ pub(crate) fn run(agent: &Arc<str>, phase: Phase) -> Counted {
     )
 }
 
-impl Drop for Counted {
+impl Drop for RunGauge {
     fn drop(&mut self) {
         #[cfg(feature = "metrics")]
         self.0.decrement(1);

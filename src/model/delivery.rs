@@ -48,7 +48,7 @@ pub(crate) struct StoredDelivery {
 
 /// What the holder of a claim has done.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Report {
+pub(crate) struct ClaimReport {
     pub sent: Position,
     pub host: i64,
     /// The receiver has accepted something under this claim.
@@ -117,7 +117,7 @@ impl StoredDelivery {
     }
 
     /// Returns whether the row is still needed.
-    pub fn save(&mut self, report: Report, next: Next) -> bool {
+    pub fn save(&mut self, report: ClaimReport, next: Next) -> bool {
         let (row, now) = (&mut self.row, self.now_ms);
         let is_behind = report.sent != self.head;
         (row.sent_version, row.sent_write_id) = (report.sent.version, report.sent.write_id);

@@ -40,17 +40,17 @@ pub(crate) struct Draft {
     task: Arc<Task>,
     /// The task's row with every event applied.
     row: TaskRow,
-    /// The position and the lease that the database has once all that was sealed is committed.
-    sealed: (Position, Option<i64>),
+    /// The position and the lease that the database has once all progress so far is committed.
+    saved: (Position, Option<i64>),
     /// Where the first artifact with each id is.
     artifacts: HashMap<String, usize>,
     max_task_bytes: usize,
-    unsealed: Unsealed,
+    unsaved: Unsaved,
 }
 
-/// The versions since the last seal.
+/// The versions since progress was last taken.
 #[derive(Default)]
-struct Unsealed {
+struct Unsaved {
     changes: Vec<ChangeRow>,
     events: Vec<Option<StreamResponse>>,
     weight: usize,
@@ -70,8 +70,8 @@ enum Rewrite {
 
 impl Draft {
     pub fn new(row: TaskRow, task: Arc<Task>, max_task_bytes: usize) -> Self {
-        let (sealed, artifacts) = ((row.position(), row.lease_token), index(&task));
-        Self { task, row, sealed, artifacts, max_task_bytes, unsealed: Unsealed::default() }
+        let (saved, artifacts) = ((row.position(), row.lease_token), index(&task));
+        Self { task, row, saved, artifacts, max_task_bytes, unsaved: Unsaved::default() }
     }
 
     pub fn task(&self) -> &Task {
@@ -87,13 +87,13 @@ impl Draft {
         self.row.lease_token.is_some()
     }
 
-    pub fn has_unsealed(&self) -> bool {
-        (self.row.position(), self.row.lease_token) != self.sealed
+    pub fn has_unsaved(&self) -> bool {
+        (self.row.position(), self.row.lease_token) != self.saved
     }
 
-    /// About how much memory the unsealed events take.
-    pub fn unsealed_weight(&self) -> usize {
-        self.unsealed.weight
+    /// About how much memory the unsaved events take.
+    pub fn unsaved_weight(&self) -> usize {
+        self.unsaved.weight
     }
 
     /// Does what the SDK's handler does with the event. A message also joins the history.
@@ -140,7 +140,7 @@ impl Draft {
 
     /// Says why the handler has made the latest change.
     pub fn blame(&mut self, cause: Cause) {
-        self.unsealed.cause = Some(cause);
+        self.unsaved.cause = Some(cause);
     }
 
     /// Applies a status of the handler's own.
@@ -166,41 +166,45 @@ impl Draft {
         Ok(())
     }
 
-    /// Makes the next seal move the lease to another token.
-    pub fn relet(&mut self, token: i64) {
+    /// Makes the next progress move the lease to another token.
+    pub fn move_lease(&mut self, token: i64) {
         self.row.lease_token = Some(token);
     }
 
-    /// Makes the next seal write the whole draft over `stored`, which has lost some of its commits
+    /// Makes the next progress write the whole draft over `stored`, which has lost some of its commits
     /// or has gone past the checkpoint.
     pub fn overwrite(&mut self, stored: &TaskRow) {
-        self.sealed = (stored.position(), stored.lease_token);
+        self.saved = (stored.position(), stored.lease_token);
         // No reader has seen this version, so each gets a snapshot.
         self.row.version = self.row.version.max(stored.version) + 1;
         self.row.events_from = Some(self.row.version + 1);
         let rewrite = Some(Rewrite::Diverged);
-        self.unsealed = Unsealed { relabels: true, rewrite, ..Unsealed::default() };
+        self.unsaved = Unsaved { relabels: true, rewrite, ..Unsaved::default() };
     }
 
-    /// Takes the versions since the last seal, as one write. It must commit before the next does.
-    pub fn seal(&mut self, write_id: i64, now: i64) -> Result<Progress> {
-        self.seal_folding(write_id, now, TaskRow::is_due_to_fold)
+    /// Takes the versions since the last call, as one write. It must commit before the next does.
+    pub fn take_progress(&mut self, write_id: i64, now: i64) -> Result<Progress> {
+        self.take_progress_folding(write_id, now, TaskRow::is_due_to_fold)
     }
 
-    /// As [`Self::seal`], for a resumable run between checkpoints, where a fold costs more.
-    pub fn seal_between_checkpoints(&mut self, write_id: i64, now: i64) -> Result<Progress> {
-        self.seal_folding(write_id, now, TaskRow::is_overdue_to_fold)
+    /// As [`Self::take_progress`], for a resumable run between checkpoints, where a fold costs more.
+    pub fn take_progress_between_checkpoints(
+        &mut self,
+        write_id: i64,
+        now: i64,
+    ) -> Result<Progress> {
+        self.take_progress_folding(write_id, now, TaskRow::is_overdue_to_fold)
     }
 
-    fn seal_folding(
+    fn take_progress_folding(
         &mut self,
         write_id: i64,
         now: i64,
         is_due: fn(&TaskRow) -> bool,
     ) -> Result<Progress> {
-        let Unsealed { mut changes, events, weight, relabels, rewrite, cause } =
-            mem::take(&mut self.unsealed);
-        let (after, lease_token) = self.sealed;
+        let Unsaved { mut changes, events, weight, relabels, rewrite, cause } =
+            mem::take(&mut self.unsaved);
+        let (after, lease_token) = self.saved;
         let row = &mut self.row;
         if row.version != after.version {
             (row.write_id, row.updated_at) = (write_id, now);
@@ -219,7 +223,7 @@ impl Draft {
         } else {
             Content::Append(changes.into())
         };
-        self.sealed = (row.position(), row.lease_token);
+        self.saved = (row.position(), row.lease_token);
         let stays_open = row.lease_token.is_none() && row.ended_at.is_none();
         let segment = Segment { after, write_id, events, weight };
         Ok(Progress {
@@ -252,9 +256,9 @@ impl Draft {
         let (event, text) = event.unzip();
         let version = self.row.version;
         self.row.events_from.get_or_insert(version);
-        self.unsealed.changes.push(ChangeRow { version, write_id: 0, payload, event: text });
-        self.unsealed.events.push(event);
-        self.unsealed.weight += weight;
+        self.unsaved.changes.push(ChangeRow { version, write_id: 0, payload, event: text });
+        self.unsaved.events.push(event);
+        self.unsaved.weight += weight;
     }
 
     fn extend(
@@ -320,9 +324,9 @@ impl Draft {
             row.set_body(task, &Body::encode(task)?);
             check_size(Some(&self.row), &row, self.max_task_bytes)?;
             self.row = row;
-            self.unsealed.rewrite.get_or_insert(Rewrite::Replaced);
+            self.unsaved.rewrite.get_or_insert(Rewrite::Replaced);
         }
-        self.unsealed.relabels |= task.metadata != self.task.metadata;
+        self.unsaved.relabels |= task.metadata != self.task.metadata;
         (self.task, self.artifacts) = (Arc::new(task.clone()), index(task));
         Ok(payload)
     }

@@ -80,9 +80,9 @@ impl<T> Three<T> {
 }
 
 /// Where one item is in each version's list, if it is there.
-type Place = Three<Option<usize>>;
+type Indexes = Three<Option<usize>>;
 
-impl Place {
+impl Indexes {
     fn within<T>(self, lists: Three<&[T]>) -> Three<Option<&T>> {
         Three {
             base: self.base.map(|at| &lists.base[at]),
@@ -142,7 +142,7 @@ impl Merge<'_> {
         let marks = outlines.map(|list| Vec::from_iter(list.iter().map(|it| it.mark)));
         let places = self
             .align(Three { base: &marks.base, given: &marks.given, stored: &marks.stored }, false);
-        let merge = |place: Place| {
+        let merge = |place: Indexes| {
             let outline = place.within(outlines);
             let (given, stored) =
                 (place.given.map(|at| &given[at]), place.stored.map(|at| &stored[at]));
@@ -173,7 +173,7 @@ impl Merge<'_> {
         stored: &[T],
     ) -> Vec<T> {
         let places = self.align(marks, may_repeat);
-        let pick = |place: Place| {
+        let pick = |place: Indexes| {
             let hashes = place.within(marks).map(|mark| mark.map(|mark| mark.content));
             self.pick(hashes, place.given.map(|at| &given[at]), place.stored.map(|at| &stored[at]))
         };
@@ -196,7 +196,7 @@ impl Merge<'_> {
 
     /// A place for every given and every stored item, in the stored order. An item that is not
     /// stored comes before the next given one that is.
-    fn align(&mut self, marks: Three<&[Mark]>, may_repeat: bool) -> Vec<Place> {
+    fn align(&mut self, marks: Three<&[Mark]>, may_repeat: bool) -> Vec<Indexes> {
         let (given_bases, stored_bases) =
             (pair(marks.given, marks.base), pair(marks.stored, marks.base));
         self.differs_from_given |= !stored_bases.iter().flatten().is_sorted();
@@ -216,17 +216,16 @@ impl Merge<'_> {
             pair(&identities(marks.given, &given_bases), &identities(marks.stored, &stored_bases));
 
         let stored = stored_bases.iter().enumerate();
-        let mut places =
-            Vec::from_iter(stored.map(|(at, &base)| {
-                ((at, usize::MAX), Place { base, given: None, stored: Some(at) })
-            }));
+        let mut places = Vec::from_iter(stored.map(|(at, &base)| {
+            ((at, usize::MAX), Indexes { base, given: None, stored: Some(at) })
+        }));
         let mut next_stored = places.len();
         for (at, twin) in twins.into_iter().enumerate().rev() {
             match twin {
                 Some(twin) => (places[twin].1.given, next_stored) = (Some(at), twin),
                 None => places.push((
                     (next_stored, at),
-                    Place { base: given_bases[at], given: Some(at), stored: None },
+                    Indexes { base: given_bases[at], given: Some(at), stored: None },
                 )),
             }
         }

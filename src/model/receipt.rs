@@ -21,7 +21,7 @@ pub(crate) struct Receipt {
 }
 
 /// Who sent a message, and to whom.
-pub(crate) struct Scope<'a> {
+pub(crate) struct ReceiptScope<'a> {
     pub agent: &'a str,
     pub owner: Option<&'a str>,
     pub tenant: Option<&'a str>,
@@ -29,7 +29,7 @@ pub(crate) struct Scope<'a> {
 
 impl Receipt {
     /// `None` if the message's id is too short to be trusted as unique.
-    pub fn of(message: &Message, scope: &Scope<'_>, keep_ms: i64) -> Result<Option<Self>> {
+    pub fn of(message: &Message, scope: &ReceiptScope<'_>, keep_ms: i64) -> Result<Option<Self>> {
         if message.message_id.len() < SHORTEST_ID_BYTES {
             return Ok(None);
         }

@@ -35,7 +35,7 @@ pub(crate) struct RunRow {
     pub accepted_version: i64,
     /// One more than the crashes so far.
     pub attempt: i64,
-    /// Counted from the read or the write. An update never moves a deadline that is set.
+    /// RunGauge from the read or the write. An update never moves a deadline that is set.
     pub deadline_in_ms: Option<i64>,
     /// The time of the status that a wait began with.
     pub status_time: Option<String>,
@@ -45,7 +45,7 @@ pub(crate) struct RunRow {
 
 /// What another replica needs in order to run a turn, as JSON.
 #[derive(Clone, Default, PartialEq, Serialize)]
-pub(crate) struct Handover {
+pub(crate) struct StoredRequest {
     pub request: String,
     /// The key that `headers` is sealed with.
     pub key_id: Option<String>,
@@ -78,7 +78,7 @@ pub(crate) enum RunEdit {
         #[serde(flatten)]
         row: RunRow,
         #[serde(flatten)]
-        handover: Option<Handover>,
+        stored_request: Option<StoredRequest>,
     },
     Update {
         #[serde(flatten)]
@@ -98,7 +98,7 @@ impl RunEdit {
     pub fn len(&self) -> usize {
         let len = |text: &Option<String>| text.as_ref().map_or(0, String::len);
         match self {
-            Self::Put { handover: Some(it), .. } => {
+            Self::Put { stored_request: Some(it), .. } => {
                 it.request.len() + len(&it.headers) + len(&it.prior)
             }
             Self::Update { checkpoint: Some(edit), .. } => match edit {
@@ -140,7 +140,7 @@ impl RunRow {
             status_time: Some(task.status_time.clone()),
             ..self.clone()
         };
-        RunEdit::Put { row, handover: None }
+        RunEdit::Put { row, stored_request: None }
     }
 }
 
@@ -150,7 +150,7 @@ pub(crate) struct Accept {
     /// The context of a new task. `None` if the message continues a task.
     pub new_context: Option<String>,
     pub run: RunRow,
-    pub handover: Option<Handover>,
+    pub stored_request: Option<StoredRequest>,
     pub lease_ms: i64,
     pub push: Option<PushRow>,
     pub receipt: Option<Receipt>,

@@ -10,7 +10,7 @@ use super::plan::{Plan, PlanError, Planned, Planner, loaded};
 use super::push::{PushEdit, PushRow};
 use super::receipt::ReceiptEdit;
 use super::row::TaskRow;
-use super::run::{Accept, CancelRequest, Handover, Phase, Prior, RunEdit, RunRow};
+use super::run::{Accept, CancelRequest, Phase, Prior, RunEdit, RunRow, StoredRequest};
 use super::time;
 use super::write::Progress;
 use super::write::TaskView;
@@ -139,18 +139,17 @@ impl Planner<'_> {
         prior: Option<Prior>,
     ) -> Planned {
         let push = accept.push.clone().map(|new| PushEdit::Save(new).apply(configs)).transpose()?;
-        let stored_prior = accept.handover.as_ref().and(prior.as_ref()).map(to_json).transpose()?;
+        let stored_prior =
+            accept.stored_request.as_ref().and(prior.as_ref()).map(to_json).transpose()?;
         plan.outcome.prior = prior.map(Box::new);
         Ok(plan.amended(|row, related| {
             let (accepted_at, version) = (self.write.now, row.version);
-            let handover = accept.handover.clone().map(|handover| Handover {
-                prior: stored_prior,
-                checkpoint_version: version,
-                ..handover
+            let stored_request = accept.stored_request.clone().map(|stored_request| {
+                StoredRequest { prior: stored_prior, checkpoint_version: version, ..stored_request }
             });
             row.lease_token = accept.run.lease_token;
             let row = RunRow { accepted_at, accepted_version: version, ..accept.run.clone() };
-            related.run = Some(RunEdit::Put { row, handover });
+            related.run = Some(RunEdit::Put { row, stored_request });
             related.lease_ms = Some(accept.lease_ms);
             related.receipt =
                 accept.receipt.clone().map(|receipt| ReceiptEdit::Put { receipt, version });

@@ -137,7 +137,7 @@ pub(crate) struct Progress {
 
 impl Progress {
     /// Gives the task's lease to `run`, and makes no version.
-    pub fn relet(stored: &TaskRow, run: RunRow, lease_ms: i64) -> Self {
+    pub fn moving_lease(stored: &TaskRow, run: RunRow, lease_ms: i64) -> Self {
         Self {
             after: stored.position(),
             lease_token: stored.lease_token,

@@ -21,7 +21,7 @@ use crate::engine::follower::OnGap;
 use crate::model::receipt::Receipt;
 use crate::model::row::Metadata;
 use crate::model::row::TaskRow;
-use crate::model::run::{Accept, Handover, Phase, Prior, RunRow};
+use crate::model::run::{Accept, Phase, Prior, RunRow, StoredRequest};
 use crate::model::state::is_interrupted;
 use crate::model::write::{Op, Outcome, Snapshot, TaskView};
 use crate::{Error, SqlTaskStore};
@@ -126,7 +126,7 @@ impl Turn {
         let handover = replica.handover(&self)?;
         // A relay cannot leave this replica.
         let place = replica.enter(&self.task_id, handover.is_some() && relay.is_none()).await?;
-        let watchers = (feed.watch(&self.task_id, true), feed.watch(&self.task_id, false));
+        let watchers = (feed.watch_events(&self.task_id), feed.watch_hints(&self.task_id));
         let queued = RunRow {
             agent: replica.agent_name.to_string(),
             phase: Phase::Queued,
@@ -188,7 +188,7 @@ impl Turn {
         &self,
         replica: &Replica,
         run: &RunRow,
-        handover: Option<Handover>,
+        handover: Option<StoredRequest>,
         lease_ms: i64,
     ) -> Result<Outcome, A2AError> {
         let (id, store) = (&self.task_id, &self.store);
@@ -205,7 +205,7 @@ impl Turn {
                 message: self.message.clone(),
                 new_context: self.new_context.clone(),
                 run: run.clone(),
-                handover: handover.clone(),
+                stored_request: handover.clone(),
                 lease_ms,
                 push: push.clone(),
                 receipt: self.receipt.clone(),

@@ -11,7 +11,7 @@ use super::reply::Reply;
 use crate::db::queries::receipts::{self, StoredReceipt};
 use crate::engine::follower::OnGap;
 use crate::model::body::to_json;
-use crate::model::receipt::{Receipt, Scope};
+use crate::model::receipt::{Receipt, ReceiptScope};
 use crate::{Result, SqlTaskStore};
 
 const RECEIPTS_PER_SWEEP: i64 = 512;
@@ -46,7 +46,7 @@ impl Replica {
             return Ok(None);
         };
         let tenant = request.tenant.as_deref().filter(|tenant| !tenant.is_empty());
-        let scope = Scope { agent: &self.agent_name, owner: store.owner(), tenant };
+        let scope = ReceiptScope { agent: &self.agent_name, owner: store.owner(), tenant };
         let Some(receipt) = Receipt::of(&request.message, &scope, keep_for.as_millis() as i64)?
         else {
             return Ok(None);

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use super::{Replica, Stage};
-use crate::db::queries::leases::{self, Heartbeat};
+use crate::db::queries::leases::{self, HeartbeatRow};
 use crate::engine::clock::random_id;
 use crate::{Error, Result};
 
@@ -47,7 +47,7 @@ impl Replica {
     async fn renew(&self) -> Result<()> {
         let db = self.store.db();
         let mut transaction = db.reserved_transaction().await?;
-        let heartbeat = Heartbeat {
+        let heartbeat = HeartbeatRow {
             replica_id: self.id,
             name: &self.name,
             agent: &self.agent_name,

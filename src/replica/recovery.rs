@@ -113,7 +113,7 @@ impl Replica {
         }
         let mut draft = self.draft(stored);
         draft.release(now())?;
-        let progress = draft.seal(random_id(), now())?;
+        let progress = draft.take_progress(random_id(), now())?;
         let wait_ms =
             self.limits.await_input_for.filter(|_| is_own).map(|wait| wait.as_millis() as i64);
         let edit = run.as_ref().map_or(RunEdit::Delete, |run| run.closed(&progress.row, wait_ms));
@@ -131,7 +131,8 @@ impl Replica {
     ) -> Result<bool> {
         let (id, mut draft) = (stored.row.id.clone(), self.draft(stored));
         reason.fail(&mut draft)?;
-        let progress = Progress { run: Some(RunEdit::Delete), ..draft.seal(random_id(), now())? };
+        let progress =
+            Progress { run: Some(RunEdit::Delete), ..draft.take_progress(random_id(), now())? };
         let has_failed = self.close_turn(progress, run, reason).await?;
         if has_failed {
             tracing::warn!(task_id = id, ?reason, "failed a task");

@@ -23,7 +23,7 @@ use crate::model::draft::Draft;
 use crate::model::limits::Inspection;
 use crate::model::row::Metadata;
 use crate::model::row::{FullTask, TaskRow};
-use crate::model::run::{CheckpointEdit, Handover, Phase, Prior, RunEdit, RunRow};
+use crate::model::run::{CheckpointEdit, Phase, Prior, RunEdit, RunRow, StoredRequest};
 use crate::model::state::is_interrupted;
 use crate::model::timeline::Cause;
 use crate::model::turn::submitted;
@@ -86,7 +86,7 @@ impl ResumeOptions {
 /// What is stored of a request besides its headers. Later versions must still read it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct StoredRequest {
+struct RequestJson {
     message: Message,
     metadata: Option<Metadata>,
     tenant: Option<String>,
@@ -95,7 +95,7 @@ struct StoredRequest {
 
 impl Replica {
     /// `None` with resuming off.
-    pub(super) fn handover(&self, turn: &Turn) -> Result<Option<Handover>> {
+    pub(super) fn handover(&self, turn: &Turn) -> Result<Option<StoredRequest>> {
         let Some(options) = &self.resume else {
             return Ok(None);
         };
@@ -105,7 +105,7 @@ impl Replica {
         inspection.history(std::slice::from_ref(&turn.message))?;
         params.retain(|name, _| options.headers.iter().any(|it| it.eq_ignore_ascii_case(name)));
         let (message, is_streaming) = (turn.message.clone(), turn.is_streaming);
-        let request = to_json(&StoredRequest { message, metadata, tenant, is_streaming })?;
+        let request = to_json(&RequestJson { message, metadata, tenant, is_streaming })?;
         let (headers, shared) = (to_json(&params)?, &self.store.shared);
         if request.len() > shared.options.max_task_bytes {
             return Err(Error::Invalid("the request is larger than a task may be".to_owned()));
@@ -115,7 +115,12 @@ impl Replica {
         let sealed =
             (!params.is_empty()).then(|| shared.vault.seal_headers(&turn.task_id, headers));
         let (key_id, headers) = sealed.transpose()?.unzip();
-        Ok(Some(Handover { request, key_id: key_id.flatten(), headers, ..Handover::default() }))
+        Ok(Some(StoredRequest {
+            request,
+            key_id: key_id.flatten(),
+            headers,
+            ..StoredRequest::default()
+        }))
     }
 
     /// Leaves the turn for any replica of its agent. The new token fences the old holder.
@@ -130,7 +135,7 @@ impl Replica {
         let progress = Progress {
             only_if_expired: reason == Reason::ReplicaLost,
             cause: Some(reason.cause()),
-            ..Progress::relet(&stored, run, PARKED_MS)
+            ..Progress::moving_lease(&stored, run, PARKED_MS)
         };
         let write = self.store.write(&stored.id, Op::Advance(Arc::new(progress)));
         let write = Write { replica: Some(self.name.clone()), ..write };
@@ -172,7 +177,7 @@ impl Replica {
         let (Some(options), false) = (&self.resume, self.has_reached(Stage::Draining)) else {
             return Ok(None);
         };
-        let watcher = store.shared.feed.watch(id, false);
+        let watcher = store.shared.feed.watch_hints(id);
         let (stored, run) =
             tokio::try_join!(store.read(id), runs::resumable(store.db(), id, token))?;
         let stored = stored.filter(|stored| stored.row.lease_token == Some(token));
@@ -184,14 +189,17 @@ impl Replica {
         } else if run.row.attempt > i64::from(options.max_attempts) {
             return self.fail_parked(id, token, Reason::TooManyAttempts).await.map(|()| None);
         }
-        let StoredRequest { message, metadata, tenant, is_streaming } =
-            decode(id, "request", run.handover.request.as_bytes())?;
-        let prior =
-            run.handover.prior.as_ref().map(|it| decode::<Prior>(id, "status", it.as_bytes()));
-        let (prior, params) = (prior.transpose()?, self.headers(id, &run.handover)?);
+        let RequestJson { message, metadata, tenant, is_streaming } =
+            decode(id, "request", run.stored_request.request.as_bytes())?;
+        let prior = run
+            .stored_request
+            .prior
+            .as_ref()
+            .map(|it| decode::<Prior>(id, "status", it.as_bytes()));
+        let (prior, params) = (prior.transpose()?, self.headers(id, &run.stored_request)?);
         let row = self.started(run.row.clone(), lease.token);
-        let (task, progress) = match run.handover.checkpoint_version == stored.version {
-            true => (Arc::new(task), Progress::relet(&stored, row.clone(), self.lease_ms())),
+        let (task, progress) = match run.stored_request.checkpoint_version == stored.version {
+            true => (Arc::new(task), Progress::moving_lease(&stored, row.clone(), self.lease_ms())),
             false => match self.task_at_checkpoint(id, &run, prior.as_ref()).await? {
                 Some(task) => self.rewind(&stored, task, &row)?,
                 None if store
@@ -230,7 +238,7 @@ impl Replica {
         }))
     }
 
-    fn headers(&self, id: &str, handover: &Handover) -> Result<ServiceParams> {
+    fn headers(&self, id: &str, handover: &StoredRequest) -> Result<ServiceParams> {
         let Some(sealed) = &handover.headers else {
             return Ok(ServiceParams::default());
         };
@@ -246,7 +254,9 @@ impl Replica {
     ) -> Result<Option<Task>> {
         let mut task = match &run.checkpoint_task {
             Some(json) => Some(decode::<Task>(id, "checkpoint", json.as_bytes())?),
-            None => content::task_at(self.store.db(), id, run.handover.checkpoint_version).await?,
+            None => {
+                content::task_at(self.store.db(), id, run.stored_request.checkpoint_version).await?
+            }
         };
         // Clients have seen the answer taken up, and must not be shown its question again.
         if let Some(task) = &mut task
@@ -264,7 +274,7 @@ impl Replica {
         let row = TaskRow { lease_token: run.lease_token, ..stored.clone() };
         let mut draft = Draft::new(row, task.clone(), max_bytes);
         draft.overwrite(stored);
-        let progress = draft.seal(random_id(), now())?;
+        let progress = draft.take_progress(random_id(), now())?;
         let checkpoint =
             CheckpointEdit::Move { checkpoint_version: progress.row.version, checkpoint: None };
         let run = Some(RunEdit::Update { row: run.clone(), checkpoint: Some(checkpoint) });

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::agent::{Step, StepKind};
 use crate::db::queries::tasks;
-use crate::db::{Backend, Backoff, Database, Dialect, Slot, timed_out};
+use crate::db::{Backend, Backoff, Database, Dialect, PoolPermit, timed_out};
 use crate::model::body::to_json;
 use crate::model::limits::Inspection;
 use crate::model::write::{Outcome, Write};
@@ -23,7 +23,7 @@ use crate::{Error, Result, SqlTaskStore};
 pub struct RunTransaction<DB: Backend> {
     transaction: sqlx::Transaction<'static, DB>,
     grant: Grant,
-    turn_to_write: Option<Slot>,
+    write_permit: Option<PoolPermit>,
 }
 
 impl<DB: Backend> RunTransaction<DB> {
@@ -80,14 +80,14 @@ impl<DB: Backend> Committable for RunTransaction<DB> {
         store: &'a SqlTaskStore,
         write: &'a Write,
     ) -> BoxFuture<'a, Result<Outcome>> {
-        let Self { mut transaction, turn_to_write, .. } = *self;
+        let Self { mut transaction, write_permit, .. } = *self;
         let idle_limit_ms = store.db().settings.idle_in_transaction_ms();
         let commit = async move {
             tasks::become_writer(DB::lend(&mut transaction).0, Some(idle_limit_ms)).await?;
             let outcome = store.shared.writer.apply_on(DB::lend(&mut transaction).0, write).await?;
             let started = tokio::time::Instant::now();
             transaction.commit().await.map_err(DB::failed)?;
-            drop(turn_to_write);
+            drop(write_permit);
             store.db().confirm_commit(started).await.map(|()| outcome)
         };
         commit.boxed()
@@ -155,13 +155,13 @@ impl Begins {
             // Waiting for a pool that is used up with the turn to write would stop every commit.
             drop(pool.acquire().await.map_err(DB::failed)?);
         }
-        let turn_to_write = self.db.turn_to_write().await?;
+        let write_permit = self.db.write_permit().await?;
         let mut transaction = pool.begin_with(DB::BEGIN).await.map_err(DB::failed)?;
         // The rows that a paused replica has locked would hold up whoever resumes its run.
         let idle_limit_ms = self.lease_ms.max(self.db.settings.idle_in_transaction_ms());
         let idle_limit_ms = idle_limit_ms.min(i32::MAX.into());
         tasks::become_writer(DB::lend(&mut transaction).0, Some(idle_limit_ms)).await?;
-        Ok(RunTransaction { transaction, grant, turn_to_write })
+        Ok(RunTransaction { transaction, grant, write_permit })
     }
 }
 

@@ -115,7 +115,7 @@ impl Activities {
 
 impl SqlTaskStore {
     pub(super) async fn replicas_and_queue(&self) -> Result<(Vec<ReplicaStatus>, QueueStatus)> {
-        let held = activity::held(self.db()).await?;
+        let held = activity::loads(self.db()).await?;
         let replicas = activity::replicas(self.db()).await?.into_iter().map(|replica| {
             let held = held.iter().find(|held| held.replica_id == Some(replica.id));
             let (running, queued) = held.map_or((0, 0), |held| (held.running, held.queued));

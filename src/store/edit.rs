@@ -122,11 +122,11 @@ impl SqlTaskStore {
     pub async fn modify(&self, id: &str, mut change: impl FnMut(&mut Task)) -> Result<StoredTask> {
         let timeout = self.db().settings.timeout;
         let deadline = Instant::now() + timeout;
-        let (hasher, turns) = &self.shared.modify_turns;
-        let turn = turns[hasher.hash_one(id) as usize % turns.len()].lock();
+        let (hasher, locks) = &self.shared.modify_locks;
+        let lock = locks[hasher.hash_one(id) as usize % locks.len()].lock();
         self.traced("modify", async {
-            let turn = tokio::time::timeout_at(deadline, turn).await;
-            let _turn = turn.map_err(|_| timed_out(timeout, None))?;
+            let lock = tokio::time::timeout_at(deadline, lock).await;
+            let _lock = lock.map_err(|_| timed_out(timeout, None))?;
             let mut backoff = Backoff::default();
             loop {
                 let modified = self.modify_once(id, &mut change, deadline).await;

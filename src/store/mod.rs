@@ -110,14 +110,14 @@ pub(crate) struct Shared {
     location: Location,
     /// The database and its schema, as OpenTelemetry spells them.
     namespace: String,
-    sweeper: Option<AbortHandle>,
+    pruner: Option<AbortHandle>,
     /// What ADK's adapter keeps. Its type belongs to a layer above this one.
     #[cfg(feature = "adk")]
     pub adapter_state: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
     /// The writes that go on after their caller is dropped. Closing the store waits for them.
     spawned: TaskTracker,
     /// Lines up this process's `modify` calls on one task, which would otherwise undo each other.
-    modify_turns: (RandomState, [tokio::sync::Mutex<()>; 64]),
+    modify_locks: (RandomState, [tokio::sync::Mutex<()>; 64]),
 }
 
 impl SqlTaskStore {
@@ -146,7 +146,7 @@ impl SqlTaskStore {
         let feed = Feed::new(db.clone(), options.poll_interval.unwrap_or(default_poll));
         let shared = Arc::new_cyclic(|shared| Shared {
             writer: Writer::start(db.clone(), feed.clone(), &options),
-            sweeper: retention::start_sweeper(shared.clone(), &options.retention),
+            pruner: retention::start_pruner(shared.clone(), &options.retention),
             vault: Vault::new(&options),
             bases: Bases::default(),
             backlog: Mutex::default(),
@@ -155,7 +155,7 @@ impl SqlTaskStore {
             #[cfg(feature = "adk")]
             adapter_state: Default::default(),
             spawned: Default::default(),
-            modify_turns: (RandomState::new(), std::array::from_fn(|_| Default::default())),
+            modify_locks: (RandomState::new(), std::array::from_fn(|_| Default::default())),
             db,
             feed,
             options,
@@ -284,7 +284,7 @@ fn namespace(db: &Database) -> String {
 
 impl Shared {
     fn stop_background_work(&self) {
-        self.sweeper.iter().for_each(AbortHandle::abort);
+        self.pruner.iter().for_each(AbortHandle::abort);
         self.feed.stop();
     }
 }

@@ -155,8 +155,8 @@ impl SqlTaskStore {
     }
 }
 
-/// The sweeper holds the store only during a sweep, so dropping the store ends it.
-pub(super) fn start_sweeper(shared: Weak<Shared>, retention: &Retention) -> Option<AbortHandle> {
+/// The pruner holds the store only during a sweep, so dropping the store ends it.
+pub(super) fn start_pruner(shared: Weak<Shared>, retention: &Retention) -> Option<AbortHandle> {
     let ages = [retention.ended_for, retention.idle_for];
     if ages == [None, None] && retention.max_tasks.is_none() {
         return None;
@@ -165,7 +165,7 @@ pub(super) fn start_sweeper(shared: Weak<Shared>, retention: &Retention) -> Opti
     let interval = retention.sweep_interval.unwrap_or(default_interval);
     let interval = interval.clamp(Duration::from_millis(10), LONGEST_WAIT);
     let retention = retention.clone();
-    let sweeper = tokio::spawn(async move {
+    let pruner = tokio::spawn(async move {
         // A process that restarts often must still get to sweep.
         tokio::time::sleep(interval.min(Duration::from_secs(1))).await;
         while let Some(shared) = shared.upgrade() {
@@ -177,5 +177,5 @@ pub(super) fn start_sweeper(shared: Weak<Shared>, retention: &Retention) -> Opti
             tokio::time::sleep(interval).await;
         }
     });
-    Some(sweeper.abort_handle())
+    Some(pruner.abort_handle())
 }

@@ -116,7 +116,7 @@ impl SqlTaskStore {
         if !is_key(id) {
             return Err(Error::not_found(id));
         }
-        let watcher = self.shared.feed.watch(id, true);
+        let watcher = self.shared.feed.watch_events(id);
         let row = self.traced("get", tasks::row(self.db(), id)).await?;
         let row = row.filter(|row| row.is_visible_to(self.owner()));
         let row = row.ok_or_else(|| Error::not_found(id))?;
@@ -132,7 +132,7 @@ impl SqlTaskStore {
         if !is_key(id) {
             return Err(Error::not_found(id));
         }
-        let watcher = self.shared.feed.watch(id, true);
+        let watcher = self.shared.feed.watch_events(id);
         let FullTask { row, task } = self.read(id).await?.ok_or_else(|| Error::not_found(id))?;
         Ok((task, self.follower(watcher, &row, on_gap)))
     }

@@ -8,7 +8,7 @@ use super::sources::sdk_rows::Sdk;
 use super::sources::{ImportSource, javascript, python};
 use crate::ImportOptions;
 use crate::db::Session;
-use crate::db::queries::foreign::{ConfigTable, Key, Layout, Table, TaskTable};
+use crate::db::queries::sdk_tables::{ConfigTable, Layout, SdkKey, Table, TaskTable};
 use crate::error::{Error, Result};
 use crate::model::json::fields::Notes;
 
@@ -20,7 +20,7 @@ pub struct SdkTables {
     tasks: TaskTable,
     push_configs: Option<ConfigTable>,
     /// The ids that several rows have, each with the first of those rows that has been read.
-    shared_ids: HashMap<String, Option<Key>>,
+    shared_ids: HashMap<String, Option<SdkKey>>,
 }
 
 impl SdkTables {
@@ -57,7 +57,7 @@ impl SdkTables {
             let ids = self.tasks.shared_ids(&mut *snapshot).await?;
             self.shared_ids = ids.into_iter().map(|id| (id, None)).collect();
         }
-        let (mut after, mut rows_read) = (None::<Key>, 0);
+        let (mut after, mut rows_read) = (None::<SdkKey>, 0);
         loop {
             let sizes = self.tasks.sizes(&mut *snapshot, after.as_ref(), KEYS_PER_FETCH).await?;
             let (mut rest, max_bytes) = (&sizes[..], importer.max_record_bytes());
@@ -98,7 +98,7 @@ impl SdkTables {
     async fn copy_group(
         &mut self,
         snapshot: &mut Session,
-        after: Option<&Key>,
+        after: Option<&SdkKey>,
         rows: usize,
         importer: &mut Importer<'_, impl FnMut(u64)>,
     ) -> Result<()> {
@@ -136,7 +136,7 @@ impl SdkTables {
     }
 
     /// Of the rows that share an id, only the first can be imported.
-    fn check_is_first(&mut self, key: &Key) -> Result<()> {
+    fn check_is_first(&mut self, key: &SdkKey) -> Result<()> {
         match self.shared_ids.get_mut(key.id()) {
             Some(Some(first)) => Err(Error::Invalid(format!(
                 "its id clashes: the task of {key} was not imported, since {first} has one with \
@@ -173,7 +173,7 @@ impl SdkTables {
 }
 
 /// How many of these rows are fetched together. A large one is fetched alone.
-fn group_length(sizes: &[(Key, usize)]) -> usize {
+fn group_length(sizes: &[(SdkKey, usize)]) -> usize {
     let mut bytes = 0;
     let fitting = sizes.iter().take_while(|(_, size)| {
         bytes += size;

@@ -32,7 +32,7 @@ pub(super) struct RawRecord {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Scan {
     BetweenRecords,
     InRecord,
     InString,
@@ -46,7 +46,7 @@ pub(super) struct Splitter {
     pub ready: VecDeque<RawRecord>,
     pub saw_json: bool,
     max_bytes: usize,
-    state: State,
+    state: Scan,
     line: u64,
     previous: u8,
     in_array: bool,
@@ -87,7 +87,7 @@ impl Splitter {
             ready: VecDeque::new(),
             saw_json: false,
             max_bytes,
-            state: State::BetweenRecords,
+            state: Scan::BetweenRecords,
             line: 1,
             previous: b'\n',
             in_array: false,
@@ -99,13 +99,13 @@ impl Splitter {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.state == State::Stopped
+        self.state == Scan::Stopped
     }
 
     pub fn feed(&mut self, mut bytes: &[u8]) {
         while let Some((&byte, rest)) = bytes.split_first() {
             let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | b'\n' | b'\r');
-            if self.state == State::InString && is_plain(&&byte) {
+            if self.state == Scan::InString && is_plain(&&byte) {
                 let (plain, rest) = bytes.split_at(bytes.iter().take_while(is_plain).count());
                 self.keep(plain);
                 (self.previous, bytes) = (byte, rest);
@@ -121,7 +121,7 @@ impl Splitter {
     }
 
     pub fn finish(&mut self) {
-        while matches!(self.state, State::InRecord | State::InString | State::AfterBackslash) {
+        while matches!(self.state, Scan::InRecord | Scan::InString | Scan::AfterBackslash) {
             self.break_off("the record is cut short");
         }
         self.report_gap();
@@ -135,44 +135,44 @@ impl Splitter {
     fn step(&mut self, byte: u8) -> bool {
         let starts_line = byte == b'{' && matches!(self.previous, b'\n' | b'\r');
         match (self.state, byte) {
-            (State::Stopped, _) => {}
-            (State::Skipping, _) if starts_line => {
+            (Scan::Stopped, _) => {}
+            (Scan::Skipping, _) if starts_line => {
                 self.report_gap();
-                self.state = State::BetweenRecords;
+                self.state = Scan::BetweenRecords;
                 return false;
             }
-            (State::Skipping, _) => {
+            (Scan::Skipping, _) => {
                 self.skipped += 1;
                 if let Some(gap) = self.gap.as_mut().filter(|_| !byte.is_ascii_whitespace()) {
                     gap.last_line = self.line;
                 }
             }
-            (State::BetweenRecords, _) => self.between_records(byte),
-            (State::InString | State::AfterBackslash, b'\n' | b'\r') => {
+            (Scan::BetweenRecords, _) => self.between_records(byte),
+            (Scan::InString | Scan::AfterBackslash, b'\n' | b'\r') => {
                 self.break_off("the record is cut short in a string");
                 return false;
             }
-            (State::InString | State::AfterBackslash, _) => {
-                if (self.state, byte) == (State::AfterBackslash, b'u') {
+            (Scan::InString | Scan::AfterBackslash, _) => {
+                if (self.state, byte) == (Scan::AfterBackslash, b'u') {
                     self.record.escapes += 1;
                 }
                 self.keep(&[byte]);
                 self.state = match (self.state, byte) {
-                    (State::InString, b'\\') => State::AfterBackslash,
-                    (State::InString, _) => State::InRecord,
-                    _ => State::InString,
+                    (Scan::InString, b'\\') => Scan::AfterBackslash,
+                    (Scan::InString, _) => Scan::InRecord,
+                    _ => Scan::InString,
                 };
             }
             // An item that is neither an object nor an array ends at the first byte that is not its own.
-            (State::InRecord, _) if self.record.depth == 0 && !is_in_scalar(byte) => {
+            (Scan::InRecord, _) if self.record.depth == 0 && !is_in_scalar(byte) => {
                 self.end_record();
                 return false;
             }
-            (State::InRecord, _) if starts_line && !b"[,:".contains(&self.record.last_token) => {
+            (Scan::InRecord, _) if starts_line && !b"[,:".contains(&self.record.last_token) => {
                 self.break_off("the record is cut short");
                 return false;
             }
-            (State::InRecord, _) => {
+            (Scan::InRecord, _) => {
                 if starts_line && self.record.refusal.is_none() {
                     self.record.restart.get_or_insert((self.record.text.len(), self.line));
                 }
@@ -204,7 +204,7 @@ impl Splitter {
 
     fn start_record(&mut self, byte: u8) {
         self.record = PartialRecord { line: self.line, ..PartialRecord::default() };
-        (self.state, self.saw_json, self.skipped) = (State::InRecord, true, 0);
+        (self.state, self.saw_json, self.skipped) = (Scan::InRecord, true, 0);
         if let Some((_, has_items)) = &mut self.wrapper {
             *has_items = true;
         }
@@ -215,12 +215,12 @@ impl Splitter {
         let PartialRecord { line, text, refusal, .. } = std::mem::take(&mut self.record);
         let (text, is_listed) = (refusal.map_or(Ok(text), Err), self.wrapper.is_some());
         self.ready.push_back(RawRecord { line, text, is_listed });
-        self.state = State::BetweenRecords;
+        self.state = Scan::BetweenRecords;
     }
 
     fn resume_wrapper(&mut self) {
         if let Some((wrapper, has_items)) = self.wrapper.take() {
-            (self.record, self.state) = (wrapper, State::InRecord);
+            (self.record, self.state) = (wrapper, Scan::InRecord);
             self.keep(if has_items { &b"null"[..] } else { b"" });
             self.in_record(b']');
         }
@@ -244,7 +244,7 @@ impl Splitter {
             record.last_token = byte;
         }
         match byte {
-            b'"' => self.state = State::InString,
+            b'"' => self.state = Scan::InString,
             b'{' | b'[' => record.depth += 1,
             b'}' | b']' => record.depth -= 1,
             _ => {}
@@ -253,7 +253,7 @@ impl Splitter {
             record.give_up(format!("the record is nested more than {MAX_DEPTH} deep"));
         } else if opens_list {
             (self.wrapper, self.state) =
-                (Some((std::mem::take(record), false)), State::BetweenRecords);
+                (Some((std::mem::take(record), false)), Scan::BetweenRecords);
         } else if record.depth == 0 && matches!(byte, b'}' | b']') {
             self.end_record();
         }
@@ -279,7 +279,7 @@ impl Splitter {
         }
         self.abandon_wrapper();
         let PartialRecord { line, text, restart, .. } = std::mem::take(&mut self.record);
-        (self.state, self.gap) = (State::Skipping, Some(Gap { line, reason, last_line: line }));
+        (self.state, self.gap) = (Scan::Skipping, Some(Gap { line, reason, last_line: line }));
         if let Some((offset, line)) = restart {
             // The rest is scanned again a line at a time, so that no text is scanned more than twice.
             let (line_now, previous) = (self.line, self.previous);
@@ -287,7 +287,7 @@ impl Splitter {
             for text in text[offset..].split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
                 self.feed(text);
                 self.record.restart = None;
-                if !matches!(self.state, State::BetweenRecords | State::Skipping | State::Stopped) {
+                if !matches!(self.state, Scan::BetweenRecords | Scan::Skipping | Scan::Stopped) {
                     self.break_off("the record is cut short");
                 }
             }
@@ -308,7 +308,7 @@ impl Splitter {
         self.wrapper = None;
         self.report_gap();
         self.refuse(self.record.line, format!("{reason}; the rest of the input was not read"));
-        (self.state, self.skipped) = (State::Stopped, 0);
+        (self.state, self.skipped) = (Scan::Stopped, 0);
     }
 
     fn refuse(&mut self, line: u64, reason: String) {

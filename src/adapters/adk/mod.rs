@@ -36,7 +36,7 @@ impl TaskStore for SqlTaskStore {
 
     async fn get_task(&self, task_id: &str) -> Result<TaskStoreEntry, A2aError> {
         let rewrites = Rewrites::of(self);
-        let _turn = rewrites.turn(task_id).await?;
+        let _guard = rewrites.guard(task_id).await?;
         let stored = Vec::from_iter(self.read(task_id).await?);
         let entry = self.entries(stored).await?.pop().ok_or_else(|| Error::not_found(task_id))?;
         rewrites.note_read(&entry);
@@ -44,12 +44,12 @@ impl TaskStore for SqlTaskStore {
     }
 
     async fn update_status(&self, task_id: &str, status: adk::TaskStatus) -> Result<(), A2aError> {
-        let _turn = Rewrites::of(self).turn(task_id).await?;
+        let _guard = Rewrites::of(self).guard(task_id).await?;
         Ok(self.set_status(task_id, from_adk(&status, reader::status)?).await.map(drop)?)
     }
 
     async fn add_artifact(&self, task_id: &str, artifact: adk::Artifact) -> Result<(), A2aError> {
-        let _turn = Rewrites::of(self).turn(task_id).await?;
+        let _guard = Rewrites::of(self).guard(task_id).await?;
         Ok(self.append_artifact(task_id, from_adk(&artifact, reader::artifact)?).await.map(drop)?)
     }
 
@@ -58,7 +58,7 @@ impl TaskStore for SqlTaskStore {
         task_id: &str,
         message: adk::Message,
     ) -> Result<(), A2aError> {
-        let _turn = Rewrites::of(self).turn(task_id).await?;
+        let _guard = Rewrites::of(self).guard(task_id).await?;
         Ok(self.append_message(task_id, from_adk(&message, reader::message)?).await.map(drop)?)
     }
 

@@ -37,38 +37,38 @@ const READS_KEPT: usize = 4096;
 /// One store's rewrites in this process.
 pub(super) struct Rewrites<'a> {
     store: &'a SqlTaskStore,
-    state: &'a Mutex<State>,
+    state: &'a Mutex<RewriteState>,
 }
 
-struct State {
-    /// A rewrite holds its task's turn throughout, so that no other call finds the task missing.
-    turns: WeakValueHashMap<String, Weak<tokio::sync::Mutex<()>>>,
-    reads: LruCache<(Caller, String), Read>,
+struct RewriteState {
+    /// A rewrite holds its task's lock throughout, so that no other call finds the task missing.
+    locks: WeakValueHashMap<String, Weak<tokio::sync::Mutex<()>>>,
+    reads: LruCache<(Caller, String), EntryHashes>,
     /// Where a caller's create goes, just after its delete.
     deleted: HashMap<(Caller, String), oneshot::Sender<Create>>,
 }
 
-impl Default for State {
+impl Default for RewriteState {
     fn default() -> Self {
         Self {
-            turns: WeakValueHashMap::new(),
+            locks: WeakValueHashMap::new(),
             reads: LruCache::new(READS_KEPT),
             deleted: HashMap::new(),
         }
     }
 }
 
-type Turn = OwnedMutexGuard<()>;
-type Reply = oneshot::Sender<Result<()>>;
-type Create = (TaskStoreEntry, Reply);
+type TaskGuard = OwnedMutexGuard<()>;
+type Responder = oneshot::Sender<Result<()>>;
+type Create = (TaskStoreEntry, Responder);
 
 /// Hashes of an entry, to tell what its caller has changed since reading it.
-struct Read {
+struct EntryHashes {
     content: u64,
     configs: Vec<u64>,
 }
 
-impl Read {
+impl EntryHashes {
     fn of(entry: &TaskStoreEntry) -> Self {
         let TaskStoreEntry { context_id, status, artifacts, history, metadata, .. } = entry;
         let content = hash(json!([context_id, status, artifacts, history, metadata]));
@@ -85,20 +85,21 @@ struct Deleted {
 
 impl<'a> Rewrites<'a> {
     pub fn of(store: &'a SqlTaskStore) -> Self {
-        let state = store.shared.adapter_state.get_or_init(|| Box::new(Mutex::<State>::default()));
+        let state =
+            store.shared.adapter_state.get_or_init(|| Box::new(Mutex::<RewriteState>::default()));
         Self { store, state: state.downcast_ref().expect("no other adapter keeps state") }
     }
 
     /// Waits until no other call of ADK's is working on the task.
-    pub async fn turn(&self, id: &str) -> Result<Turn> {
-        let turn = self.state.lock().turns.entry(id.to_owned()).or_insert_with(Arc::default);
+    pub async fn guard(&self, id: &str) -> Result<TaskGuard> {
+        let guard = self.state.lock().locks.entry(id.to_owned()).or_insert_with(Arc::default);
         let timeout = self.store.db().settings.timeout;
-        let turn = tokio::time::timeout(timeout, turn.lock_owned()).await;
-        turn.map_err(|_| timed_out(timeout, None).into())
+        let guard = tokio::time::timeout(timeout, guard.lock_owned()).await;
+        guard.map_err(|_| timed_out(timeout, None).into())
     }
 
     pub fn note_read(&self, entry: &TaskStoreEntry) {
-        let read = Read::of(entry);
+        let read = EntryHashes::of(entry);
         self.state.lock().reads.insert((self.store.caller(), entry.id.clone()), read);
     }
 
@@ -131,7 +132,7 @@ impl<'a> Rewrites<'a> {
             let store = self.store.clone();
             self.store.spawn(async move {
                 let created = async {
-                    let _turn = Rewrites::of(&store).turn(&entry.id).await?;
+                    let _guard = Rewrites::of(&store).guard(&entry.id).await?;
                     Rewrites::of(&store).restore(store.restore_of(entry)?).await
                 };
                 let _ = reply.send(created.await);
@@ -144,17 +145,17 @@ impl<'a> Rewrites<'a> {
     async fn run(
         &self,
         id: &str,
-        read: Option<Read>,
-        reply: Reply,
+        read: Option<EntryHashes>,
+        reply: Responder,
         was_heard: oneshot::Receiver<oneshot::Receiver<Create>>,
     ) {
         let mut deleted = None;
         let outcome = async {
-            let turn = self.turn(id).await?;
-            self.remove(id, read.is_some(), &mut deleted).await.map(|()| turn)
+            let guard = self.guard(id).await?;
+            self.remove(id, read.is_some(), &mut deleted).await.map(|()| guard)
         };
-        let (turn, outcome) = match outcome.await {
-            Ok(turn) => (Some(turn), Ok(())),
+        let (guard, outcome) = match outcome.await {
+            Ok(guard) => (Some(guard), Ok(())),
             Err(error) => (None, Err(error)),
         };
         let _ = reply.send(outcome);
@@ -165,7 +166,7 @@ impl<'a> Rewrites<'a> {
             tokio::time::timeout(CREATE_WAIT, &mut created).await.ok().and_then(Result::ok);
         created.close();
         let Some((entry, reply)) = create.or_else(|| created.try_recv().ok()) else {
-            drop((turn, deleted));
+            drop((guard, deleted));
             return self.store.db().wipe_soon().await;
         };
         // Anything else is a new task under an old id, and the delete stands whatever becomes of it.
@@ -211,8 +212,13 @@ impl<'a> Rewrites<'a> {
     }
 
     /// `entry`, with what others wrote to the task after its caller had read it.
-    fn rewritten(&self, entry: TaskStoreEntry, read: &Read, deleted: &Deleted) -> Result<Restore> {
-        let (given, mut restore) = (Read::of(&entry), self.store.restore_of(entry)?);
+    fn rewritten(
+        &self,
+        entry: TaskStoreEntry,
+        read: &EntryHashes,
+        deleted: &Deleted,
+    ) -> Result<Restore> {
+        let (given, mut restore) = (EntryHashes::of(&entry), self.store.restore_of(entry)?);
         let Deleted { row, task, push } = deleted;
         let record = restore.provenance.get_or_insert_default();
         (record.version, record.ended_at) = (Some(row.version + 1), row.ended_at);

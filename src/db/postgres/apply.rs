@@ -104,9 +104,10 @@ fn json(value: &Option<impl Serialize>) -> sqlx::Result<Option<String>> {
     text.map_err(|error| sqlx::Error::Encode(error.into()))
 }
 
-/// The batch's steps, by kind. Payloads travel in `texts`, so that they need no escaping.
+/// What the batch does, by kind of statement. Payloads travel in `texts`, so that they need no
+/// escaping.
 #[derive(Default)]
-struct Steps<'a> {
+struct BatchArguments<'a> {
     inserts: Vec<String>,
     updates: Vec<String>,
     trims: Vec<String>,
@@ -119,7 +120,7 @@ struct Steps<'a> {
     sides: Vec<Side<'a>>,
 }
 
-impl<'a> Steps<'a> {
+impl<'a> BatchArguments<'a> {
     fn add(&mut self, mutation: &'a Mutation) -> sqlx::Result<()> {
         let (row, related) = match mutation {
             Mutation::Insert { row, related, .. } => {
@@ -196,10 +197,20 @@ pub(super) async fn apply(
     batch: &[&Mutation],
     relaxed_durability: bool,
 ) -> sqlx::Result<Vec<String>> {
-    let mut steps = Steps::default();
-    batch.iter().try_for_each(|mutation| steps.add(mutation))?;
-    let Steps { inserts, updates, trims, bodies, changes, moves, extras, deletes, texts, sides } =
-        steps;
+    let mut arguments = BatchArguments::default();
+    batch.iter().try_for_each(|mutation| arguments.add(mutation))?;
+    let BatchArguments {
+        inserts,
+        updates,
+        trims,
+        bodies,
+        changes,
+        moves,
+        extras,
+        deletes,
+        texts,
+        sides,
+    } = arguments;
     let sides = json(&Some(sides).filter(|sides| !sides.is_empty()))?;
     let records = [inserts, updates, trims, bodies, changes, moves, extras];
     let query = sqlx::query_scalar(if sides.is_some() { APPLY_2 } else { APPLY });

@@ -7,7 +7,7 @@ use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 
-list_statements!(OF_TASKS, REPLICAS, HELD);
+list_statements!(OF_TASKS, REPLICAS, LOADS);
 
 /// A task's lease, with its run's row if it has one, and what its webhooks are owed.
 pub(crate) struct Activity {
@@ -84,7 +84,7 @@ pub(crate) async fn replicas(mut db: impl Fetch) -> Result<Vec<ReplicaRow>> {
 }
 
 /// The open turns on one replica or, without one, those that are parked.
-pub(crate) struct Held {
+pub(crate) struct ReplicaLoad {
     pub replica_id: Option<i64>,
     pub running: u64,
     pub queued: u64,
@@ -92,7 +92,7 @@ pub(crate) struct Held {
     pub first_queued_at: Option<i64>,
 }
 
-static HELD: Statement = Statement::new(|dialect| {
+static LOADS: Statement = Statement::new(|dialect| {
     format!(
         "SELECT r.replica_id, count(*) FILTER (WHERE r.phase <> 'queued'), \
          count(*) FILTER (WHERE r.phase = 'queued'), \
@@ -102,14 +102,14 @@ static HELD: Statement = Statement::new(|dialect| {
     )
 });
 
-pub(crate) async fn held(mut db: impl Fetch) -> Result<Vec<Held>> {
+pub(crate) async fn loads(mut db: impl Fetch) -> Result<Vec<ReplicaLoad>> {
     let decode = |row: &Row| {
-        Ok(Held {
+        Ok(ReplicaLoad {
             replica_id: row.optional_int(0)?,
             running: row.int(1)? as u64,
             queued: row.int(2)? as u64,
             first_queued_at: row.optional_int(3)?,
         })
     };
-    db.fetch(HELD.sql(), &[]).await?.iter().map(decode).collect()
+    db.fetch(LOADS.sql(), &[]).await?.iter().map(decode).collect()
 }

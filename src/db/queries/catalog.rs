@@ -71,16 +71,19 @@ static COLUMNS: Statement = Statement::new(|dialect| {
 });
 
 /// A table that is not ours, though it has a name that a format after `format` needs.
-pub(crate) async fn foreign_table(mut db: impl Fetch, format: i64) -> Result<Option<&'static str>> {
+pub(crate) async fn clashing_table(
+    mut db: impl Fetch,
+    format: i64,
+) -> Result<Option<&'static str>> {
     let rows = db.fetch(COLUMNS.sql(), &[]).await?;
     let columns =
         rows.iter().map(|row| Ok((row.text(0)?, row.text(1)?))).collect::<Result<Vec<_>>>()?;
-    let is_foreign = |(table, added_in, column): &(&str, i64, &str)| {
+    let clashes = |(table, added_in, column): &(&str, i64, &str)| {
         *added_in > format
             && columns.iter().any(|(name, _)| name == table)
             && !columns.contains(&(table, column))
     };
-    Ok(TABLES.into_iter().find(is_foreign).map(|(table, ..)| table))
+    Ok(TABLES.into_iter().find(clashes).map(|(table, ..)| table))
 }
 
 static IDENTITY: Statement = Statement::new(|dialect| {

@@ -37,7 +37,7 @@ static HEARTBEAT: Statement = Statement::new(|dialect| {
 });
 
 /// What a replica says of itself.
-pub(crate) struct Heartbeat<'a> {
+pub(crate) struct HeartbeatRow<'a> {
     pub replica_id: i64,
     pub name: &'a str,
     pub agent: &'a str,
@@ -45,7 +45,7 @@ pub(crate) struct Heartbeat<'a> {
     pub relaxed_durability: bool,
 }
 
-pub(crate) async fn heartbeat(mut db: impl Fetch, beat: &Heartbeat<'_>) -> Result<()> {
+pub(crate) async fn heartbeat(mut db: impl Fetch, beat: &HeartbeatRow<'_>) -> Result<()> {
     let (id, relaxed) = (Arg::Int(beat.replica_id), Arg::Int(beat.relaxed_durability.into()));
     let args = [id, Arg::Text(beat.agent), Arg::Int(beat.period_ms), relaxed, Arg::Text(beat.name)];
     db.fetch(HEARTBEAT.sql(), &args).await.map(drop)

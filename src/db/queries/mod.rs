@@ -4,7 +4,6 @@ pub(crate) mod activity;
 pub(crate) mod catalog;
 pub(crate) mod content;
 pub(crate) mod deliveries;
-pub(crate) mod foreign;
 pub(crate) mod import;
 pub(crate) mod integrity;
 pub(crate) mod leases;
@@ -15,6 +14,7 @@ pub(crate) mod push;
 pub(crate) mod receipts;
 pub(crate) mod retention;
 pub(crate) mod runs;
+pub(crate) mod sdk_tables;
 pub(crate) mod tasks;
 #[cfg(all(test, feature = "sqlite", feature = "postgres"))]
 mod tests;

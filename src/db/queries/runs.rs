@@ -3,11 +3,11 @@
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
-use crate::model::run::{Handover, RunRow};
+use crate::model::run::{RunRow, StoredRequest};
 
 list_statements!(
     ROW,
-    HANDOVER,
+    RESUMABLE,
     UNKEPT_CHECKPOINT,
     PARKED,
     COUNT_PARKED,
@@ -54,14 +54,14 @@ pub(crate) async fn row(mut db: impl Fetch, id: &str) -> Result<Option<RunRow>> 
 
 pub(crate) struct Resumable {
     pub row: RunRow,
-    pub handover: Handover,
+    pub stored_request: StoredRequest,
     /// The agent's state. `None` until its first checkpoint.
     pub checkpoint: Option<String>,
     /// The task at the checkpoint, if its rows no longer give it.
     pub checkpoint_task: Option<String>,
 }
 
-static HANDOVER: Statement = Statement::new(|dialect| {
+static RESUMABLE: Statement = Statement::new(|dialect| {
     format!(
         "SELECT {}, request, key_id, headers, prior, checkpoint, checkpoint_task FROM a2a_runs r{} \
          WHERE r.task_id = $1 AND lease_token = $2 AND request IS NOT NULL",
@@ -77,7 +77,7 @@ pub(crate) async fn resumable(
     token: i64,
 ) -> Result<Option<Resumable>> {
     let decode = |row: &Row| {
-        let handover = Handover {
+        let stored_request = StoredRequest {
             checkpoint_version: row.int(WIDTH - 1)?,
             request: row.string(WIDTH)?,
             key_id: row.optional_string(WIDTH + 1)?,
@@ -86,9 +86,9 @@ pub(crate) async fn resumable(
         };
         let (checkpoint, checkpoint_task) =
             (row.optional_string(WIDTH + 4)?, row.optional_string(WIDTH + 5)?);
-        Ok(Resumable { row: decode(id, row)?, handover, checkpoint, checkpoint_task })
+        Ok(Resumable { row: decode(id, row)?, stored_request, checkpoint, checkpoint_task })
     };
-    db.fetch(HANDOVER.sql(), &[Arg::Text(id), Arg::Int(token)])
+    db.fetch(RESUMABLE.sql(), &[Arg::Text(id), Arg::Int(token)])
         .await?
         .first()
         .map(decode)

@@ -110,12 +110,12 @@ pub(crate) async fn become_writer(mut db: impl Fetch, idle_limit_ms: Option<i64>
 
 /// Enough of a task's row to tell whether it has changed.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Revision {
+pub(crate) struct RowMark {
     pub revision: i64,
     pub lease_token: Option<i64>,
 }
 
-impl Revision {
+impl RowMark {
     pub fn of(row: &TaskRow) -> Self {
         Self { revision: row.revision, lease_token: row.lease_token }
     }
@@ -128,10 +128,10 @@ static REVISIONS: Statement = Statement::new(|dialect| {
 pub(crate) async fn revisions(
     mut db: impl Fetch,
     ids: &[String],
-) -> Result<HashMap<String, Revision>> {
+) -> Result<HashMap<String, RowMark>> {
     let rows = db.fetch(REVISIONS.sql(), &[Arg::Texts(ids)]).await?;
     let decode = |row: &Row| {
-        Ok((row.string(0)?, Revision { revision: row.int(1)?, lease_token: row.optional_int(2)? }))
+        Ok((row.string(0)?, RowMark { revision: row.int(1)?, lease_token: row.optional_int(2)? }))
     };
     rows.iter().map(decode).collect()
 }

@@ -144,7 +144,7 @@ fn assert_recorded(database: &str, described: Value) {
 async fn sqlx_data_describes_sqlite() {
     let folder = tempfile::tempdir().unwrap();
     let (_store, mut connection) = sqlite_file(&folder).await;
-    let steps = sqlite::apply::Step::ALL
+    let steps = sqlite::apply::WriteStatement::ALL
         .iter()
         .map(|step| (format!("Apply{step:?}"), step.compiled().sql.clone()));
     let described = describe::<sqlx::Sqlite>(&mut connection, Dialect::Sqlite, steps.collect());
@@ -242,7 +242,7 @@ async fn no_sqlite_statement_shows_a_parameter_to_the_planner() {
     let (_store, mut connection) = sqlite_file(&folder).await;
     sqlx::raw_sql(POPULATE).execute(&mut connection).await.unwrap();
     let reads = statements().map(|(_, it)| it.text(Dialect::Sqlite).to_owned());
-    let writes = sqlite::apply::Step::ALL.map(|step| step.compiled().sql.clone());
+    let writes = sqlite::apply::WriteStatement::ALL.map(|step| step.compiled().sql.clone());
     let lists = list_shapes().into_iter().flat_map(|(filter, _)| {
         let keys = Listing::keys(Dialect::Sqlite, &filter, Order::Any, 1).text;
         [page(Dialect::Sqlite, &filter, true).0, keys]

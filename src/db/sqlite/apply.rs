@@ -21,11 +21,11 @@ use crate::model::timeline::MAX_ENTRIES;
 macro_rules! steps {
     ($($(#[$doc:meta])* $step:ident,)*) => {
         #[derive(Debug, Clone, Copy)]
-        pub(in crate::db) enum Step {
+        pub(in crate::db) enum WriteStatement {
             $($(#[$doc])* $step,)*
         }
 
-        impl Step {
+        impl WriteStatement {
             pub const ALL: [Self; [$(Self::$step),*].len()] = [$(Self::$step),*];
         }
     };
@@ -69,10 +69,10 @@ pub(in crate::db) struct Compiled {
     names: Vec<String>,
 }
 
-impl Step {
+impl WriteStatement {
     pub fn compiled(self) -> &'static Compiled {
-        static ALL: LazyLock<[Compiled; Step::ALL.len()]> =
-            LazyLock::new(|| Step::ALL.map(Step::compile));
+        static ALL: LazyLock<[Compiled; WriteStatement::ALL.len()]> =
+            LazyLock::new(|| WriteStatement::ALL.map(WriteStatement::compile));
         &ALL[self as usize]
     }
 
@@ -312,14 +312,14 @@ fn json(value: &impl serde::Serialize) -> sqlx::Result<String> {
     serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
 }
 
-fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> + Clone {
+fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let guard = match mutation {
-        Mutation::Insert { .. } => Step::Insert,
+        Mutation::Insert { .. } => WriteStatement::Insert,
         Mutation::Update { before, row, .. } if indexed(before) == indexed(row) => {
-            Step::UpdateUnindexed
+            WriteStatement::UpdateUnindexed
         }
-        Mutation::Update { .. } => Step::Update,
-        Mutation::Delete { .. } => Step::Delete,
+        Mutation::Update { .. } => WriteStatement::Update,
+        Mutation::Delete { .. } => WriteStatement::Delete,
     };
     let has = |part: fn(&Related) -> bool| mutation.related().is_some_and(part);
     let (labels, push) = (has(|it| it.labels.is_some()), has(|it| it.push.is_some()));
@@ -330,33 +330,39 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = Step> + Clone {
     let run = mutation.related().and_then(|related| related.run.as_ref());
     let steps = [
         (guard, true),
-        (Step::Trim, mutation.trim_through().is_some()),
-        (Step::Body, mutation.body().is_some()),
-        (Step::Change, mutation.changes().len() == 1),
-        (Step::Changes, mutation.changes().len() > 1),
-        (Step::DropLabels, labels && exists),
-        (Step::AddLabels, labels),
-        (Step::DropPush, push && exists),
-        (Step::AddPush, push),
-        (Step::PruneDeliveries, deliveries.is_some_and(|edit| edit.prune)),
-        (Step::AddDeliveries, deliveries.is_some_and(|edit| edit.agent.is_some())),
-        (Step::WakeDeliveries, deliveries.is_some_and(|edit| edit.wake)),
-        (Step::DropExpiredReceipt, receipt),
-        (Step::AddReceipt, receipt),
-        (Step::NoteReply, has(|it| matches!(it.receipt, Some(ReceiptEdit::Reply { .. })))),
-        (Step::AddTimeline, timeline),
-        (Step::TrimTimeline, timeline && exists),
+        (WriteStatement::Trim, mutation.trim_through().is_some()),
+        (WriteStatement::Body, mutation.body().is_some()),
+        (WriteStatement::Change, mutation.changes().len() == 1),
+        (WriteStatement::Changes, mutation.changes().len() > 1),
+        (WriteStatement::DropLabels, labels && exists),
+        (WriteStatement::AddLabels, labels),
+        (WriteStatement::DropPush, push && exists),
+        (WriteStatement::AddPush, push),
+        (WriteStatement::PruneDeliveries, deliveries.is_some_and(|edit| edit.prune)),
+        (WriteStatement::AddDeliveries, deliveries.is_some_and(|edit| edit.agent.is_some())),
+        (WriteStatement::WakeDeliveries, deliveries.is_some_and(|edit| edit.wake)),
+        (WriteStatement::DropExpiredReceipt, receipt),
+        (WriteStatement::AddReceipt, receipt),
         (
-            Step::DropRequest,
+            WriteStatement::NoteReply,
+            has(|it| matches!(it.receipt, Some(ReceiptEdit::Reply { .. }))),
+        ),
+        (WriteStatement::AddTimeline, timeline),
+        (WriteStatement::TrimTimeline, timeline && exists),
+        (
+            WriteStatement::DropRequest,
             exists && matches!(run, Some(RunEdit::Put { .. } | RunEdit::Cancel { .. })),
         ),
-        (Step::AddRequest, matches!(run, Some(RunEdit::Put { handover: Some(_), .. }))),
+        (
+            WriteStatement::AddRequest,
+            matches!(run, Some(RunEdit::Put { stored_request: Some(_), .. })),
+        ),
     ];
     let run = run.map(|edit| match edit {
-        RunEdit::Put { .. } => Step::PutRun,
-        RunEdit::Update { .. } => Step::UpdateRun,
-        RunEdit::Cancel { .. } => Step::CancelRun,
-        RunEdit::Delete => Step::DeleteRun,
+        RunEdit::Put { .. } => WriteStatement::PutRun,
+        RunEdit::Update { .. } => WriteStatement::UpdateRun,
+        RunEdit::Cancel { .. } => WriteStatement::CancelRun,
+        RunEdit::Delete => WriteStatement::DeleteRun,
     });
     steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run)
 }
@@ -390,7 +396,7 @@ async fn apply_one(
     begins: bool,
     commits: bool,
 ) -> sqlx::Result<bool> {
-    let steps = steps(mutation).map(Step::compiled);
+    let steps = steps(mutation).map(WriteStatement::compiled);
     let statements = (begins.then_some("BEGIN IMMEDIATE").into_iter())
         .chain(steps.clone().map(|step| step.sql.as_str()))
         .chain(commits.then_some("COMMIT"));

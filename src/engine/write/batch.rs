@@ -4,8 +4,8 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::job::{Job, Stage};
-use super::{capacity, locked};
+use super::queued::{QueuedWrite, Stage};
+use super::{capacity, under_lock};
 use crate::db::queries::{retention, tasks};
 use crate::db::{Apply, AttemptTimeout, Begin, Database, Session};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -16,21 +16,21 @@ use crate::model::row::TaskRow;
 /// A batch stops growing at this size.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
-/// Afterwards each job is refused, or has a plan that is committed, or is unplanned and must go
+/// Afterwards each queued is refused, or has a plan that is committed, or is unplanned and must go
 /// again. Returns the ids of the tasks that were evicted to make room.
 pub(super) async fn commit(
     db: &Arc<Database>,
-    jobs: &mut [Job],
+    writes: &mut [QueuedWrite],
     rules: Rules,
     attempt_timeout: &AttemptTimeout,
 ) -> Result<Vec<String>> {
     let mut session = db.writer().await?.with_timeout(attempt_timeout);
-    if jobs.iter().all(|job| job.plan().is_some()) {
+    if writes.iter().all(|queued| queued.plan().is_some()) {
         session.check_if_idle().await?;
-        send(&mut session, jobs, &[]).await?;
+        send(&mut session, writes, &[]).await?;
         return Ok(Vec::new());
     }
-    let committed = commit_locked(&mut session, jobs, rules).await;
+    let committed = commit_locked(&mut session, writes, rules).await;
     if committed.is_err() {
         session.rollback().await;
     }
@@ -39,45 +39,45 @@ pub(super) async fn commit(
 
 async fn commit_locked(
     session: &mut Session,
-    jobs: &mut [Job],
+    writes: &mut [QueuedWrite],
     rules: Rules,
 ) -> Result<Vec<String>> {
     session.begin(Begin::Write).await?;
     let max_tasks =
-        rules.max_tasks.filter(|_| jobs.iter().any(|job| capacity::may_create(&job.write)));
+        rules.max_tasks.filter(|_| writes.iter().any(|queued| capacity::may_create(&queued.write)));
     if max_tasks.is_some() {
         retention::lock_cap(&mut *session).await?;
     }
-    let ids: Vec<_> = jobs.iter().map(|job| job.write.id.clone()).collect();
+    let ids: Vec<_> = writes.iter().map(|queued| queued.write.id.clone()).collect();
     let mut rows = tasks::lock(&mut *session, &ids).await?;
 
     let mut bytes = 0;
-    for job in jobs.iter_mut() {
-        let earlier = mem::take(&mut job.stage);
+    for queued in writes.iter_mut() {
+        let earlier = mem::take(&mut queued.stage);
         if bytes >= BATCH_BYTES {
             continue;
         }
-        let decided = match rows.remove(&job.write.id).transpose() {
-            Ok(row) => decide(session, job, row, earlier, rules).await,
+        let decided = match rows.remove(&queued.write.id).transpose() {
+            Ok(row) => decide(session, queued, row, earlier, rules).await,
             Err(corrupt) => Err(corrupt),
         };
-        job.stage = match decided {
+        queued.stage = match decided {
             Ok(plan) => Stage::Planned(Box::new(plan)),
             Err(error) if error.cause().is_some() || matches!(error, Error::Closed) => {
                 return Err(error);
             }
             Err(refusal) => Stage::Refused(refusal),
         };
-        bytes += job.plan().map_or(0, |_| job.bytes_to_send());
+        bytes += queued.plan().map_or(0, |_| queued.bytes_to_send());
     }
     let evictions = match max_tasks {
-        Some(max_tasks) => capacity::make_room(session, jobs, max_tasks).await?,
+        Some(max_tasks) => capacity::make_room(session, writes, max_tasks).await?,
         None => Vec::new(),
     };
-    send(session, jobs, &evictions).await?;
+    send(session, writes, &evictions).await?;
     session.commit().await?;
     // A write that an earlier try turns out to have committed has only been seen on this server.
-    if jobs.iter().any(|job| job.in_doubt.is_some()) {
+    if writes.iter().any(|queued| queued.in_doubt.is_some()) {
         session.await_standbys().await?;
     }
     Ok(evictions.iter().map(|eviction| eviction.id().to_owned()).collect())
@@ -85,19 +85,19 @@ async fn commit_locked(
 
 async fn decide(
     session: &mut Session,
-    job: &mut Job,
+    queued: &mut QueuedWrite,
     row: Option<TaskRow>,
     earlier: Stage,
     rules: Rules,
 ) -> Result<Plan> {
-    if let Some(Plan { mutation: Some(sent), outcome }) = job.in_doubt.as_deref() {
-        match locked::was_committed(session, &job.write, sent, row.as_ref()).await? {
+    if let Some(Plan { mutation: Some(sent), outcome }) = queued.in_doubt.as_deref() {
+        match under_lock::was_committed(session, &queued.write, sent, row.as_ref()).await? {
             Some(true) => return Ok(Plan { mutation: None, outcome: outcome.clone() }),
             Some(false) => {}
             None => {
                 let reason = "the connection was lost, and the task has since been rewritten";
                 let cause = DatabaseError::new(Fault::Lost, reason);
-                return Err(Error::OutcomeUnknown { id: job.write.id.clone(), cause });
+                return Err(Error::OutcomeUnknown { id: queued.write.id.clone(), cause });
             }
         }
     }
@@ -105,20 +105,25 @@ async fn decide(
     let still_holds = |mutation: &Mutation| revision(mutation.before()) == revision(row.as_ref());
     match earlier {
         Stage::Planned(plan) if plan.mutation.as_ref().is_some_and(still_holds) => Ok(*plan),
-        _ => locked::plan(session, &job.write, row, job.cached.as_ref(), rules).await,
+        _ => under_lock::plan(session, &queued.write, row, queued.cached.as_ref(), rules).await,
     }
 }
 
-/// Applies the jobs' plans, and drops each plan that turns out stale.
-async fn send(session: &mut Session, jobs: &mut [Job], evictions: &[Mutation]) -> Result<()> {
-    jobs.iter_mut().filter(|job| job.plan().is_some()).for_each(Job::mark_sent);
-    let mutations: Vec<_> = jobs.iter().filter_map(Job::mutation).chain(evictions).collect();
+/// Applies the writes' plans, and drops each plan that turns out stale.
+async fn send(
+    session: &mut Session,
+    writes: &mut [QueuedWrite],
+    evictions: &[Mutation],
+) -> Result<()> {
+    writes.iter_mut().filter(|queued| queued.plan().is_some()).for_each(QueuedWrite::mark_sent);
+    let mutations: Vec<_> =
+        writes.iter().filter_map(QueuedWrite::mutation).chain(evictions).collect();
     if mutations.is_empty() {
         return Ok(());
     }
     let stale = session.apply(&mutations).await?;
-    for job in jobs.iter_mut().filter(|job| stale.contains(&job.write.id)) {
-        job.stage = Stage::Unplanned;
+    for queued in writes.iter_mut().filter(|queued| stale.contains(&queued.write.id)) {
+        queued.stage = Stage::Unplanned;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The cap on the number of tasks. Creates that it covers run under one lock, across processes.
 
-use super::job::{Job, Stage};
+use super::queued::{QueuedWrite, Stage};
 use crate::db::queries::{retention, tasks};
 use crate::db::{Fetch, Session};
 use crate::error::{Error, Result};
@@ -40,16 +40,16 @@ impl Counts {
     }
 }
 
-/// Returns the deletes that let the jobs' creates in. A create that cannot fit is refused, and one
+/// Returns the deletes that let the writes' creates in. A create that cannot fit is refused, and one
 /// whose room is held by another write goes again.
 pub(super) async fn make_room(
     session: &mut Session,
-    jobs: &mut [Job],
+    writes: &mut [QueuedWrite],
     max_tasks: u64,
 ) -> Result<Vec<Mutation>> {
     let cap = i64::try_from(max_tasks).unwrap_or(i64::MAX);
     let Counts { mut total, mut active } = Counts::read(&mut *session).await?;
-    let batch_size = jobs.len() as i64;
+    let batch_size = writes.len() as i64;
     if total + batch_size <= cap {
         return Ok(Vec::new());
     }
@@ -62,24 +62,25 @@ pub(super) async fn make_room(
         total -= retention::count_owed(session).await? as i64;
     }
     let ended = ended.into_iter().flatten();
-    let ended = Vec::from_iter(ended.filter(|row| jobs.iter().all(|job| job.write.id != row.id)));
+    let ended =
+        Vec::from_iter(ended.filter(|row| writes.iter().all(|queued| queued.write.id != row.id)));
     let mut victims = ended.into_iter().map(|before| Mutation::Delete { before });
 
     let (mut evictions, mut admitted) = (Vec::new(), false);
-    for job in jobs {
-        let Some(plan) = job.plan().filter(|plan| counts_toward_cap(&job.write, plan)) else {
+    for queued in writes {
+        let Some(plan) = queued.plan().filter(|plan| counts_toward_cap(&queued.write, plan)) else {
             continue;
         };
         let stays_active = plan.outcome.row().is_some_and(|row| row.ended_at.is_none());
         if active >= cap {
-            job.stage = Stage::Refused(Error::Capacity { max_tasks });
+            queued.stage = Stage::Refused(Error::Capacity { max_tasks });
             continue;
         } else if total < cap {
             total += 1;
         } else if let Some(victim) = victims.next() {
             evictions.push(victim);
         } else {
-            (job.stage, job.not_before) = (Stage::Unplanned, Some(job.backoff.next()));
+            (queued.stage, queued.not_before) = (Stage::Unplanned, Some(queued.backoff.next()));
             continue;
         }
         active += i64::from(stays_active);

@@ -6,10 +6,10 @@
 mod batch;
 mod cache;
 mod capacity;
-mod foreign;
-mod job;
+mod in_transaction;
 mod lane;
-mod locked;
+mod queued;
+mod under_lock;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::Instant;
 
 use self::cache::Cache;
-use self::job::Job;
 use self::lane::Lane;
+use self::queued::QueuedWrite;
 use super::clock::random_id;
 use super::feed::Feed;
 use crate::db::{Database, timed_out};
@@ -38,23 +38,23 @@ const COUNT_SHARDS: i64 = 16;
 const QUEUE_UNIT_BYTES: usize = 2048;
 
 pub(crate) struct Writer {
-    shared: Arc<Shared>,
-    lanes: Vec<(mpsc::UnboundedSender<Job>, Rules)>,
+    shared: Arc<WriteContext>,
+    lanes: Vec<(mpsc::UnboundedSender<QueuedWrite>, Rules)>,
     hasher: RandomState,
-    /// Bounds the unbounded channels: a job holds its share until it is answered.
+    /// Bounds the unbounded channels: a queued holds its share until it is answered.
     room: Arc<Semaphore>,
     room_units: u32,
 }
 
 /// What the callers and the lanes both use.
-struct Shared {
+struct WriteContext {
     db: Arc<Database>,
     feed: Arc<Feed>,
     cache: Mutex<Cache>,
     counters: Counters,
 }
 
-impl Shared {
+impl WriteContext {
     fn forget(&self, id: &str) {
         let displaced = self.cache.lock().set(id, None);
         drop(displaced);
@@ -86,7 +86,7 @@ impl Writer {
         let shards = db.dialect().pick(1, COUNT_SHARDS);
         let first_shard = random_id().rem_euclid(shards);
         let cache = Mutex::new(Cache::new(options.cache_bytes));
-        let shared = Arc::new(Shared { db, feed, cache, counters: Counters::default() });
+        let shared = Arc::new(WriteContext { db, feed, cache, counters: Counters::default() });
         let lanes = (0..lane_count as i64).map(|index| {
             let rules = Rules {
                 max_task_bytes: options.max_task_bytes,
@@ -139,14 +139,14 @@ impl Writer {
         };
         let room = room.map_err(|_| Error::Closed)?;
         // `view` stays here too, so that the old snapshot is freed in this task and not the lane's.
-        let (job, ticket) = Job::new(write, view.clone(), plan, weight, room);
-        lane.send(job).map_err(|_| Error::Closed)?;
+        let (queued, ticket) = QueuedWrite::new(write, view.clone(), plan, weight, room);
+        lane.send(queued).map_err(|_| Error::Closed)?;
         ticket.answer(deadline, timeout).await
     }
 
     /// What `write` would come to if its task did not exist. Nothing is written.
     pub fn rehearse(&self, write: &Write) -> Result<Outcome> {
-        match locked::planner(write, self.lanes[0].1).plan(None, None) {
+        match under_lock::planner(write, self.lanes[0].1).plan(None, None) {
             Ok(plan) => Ok(plan.outcome),
             Err(PlanError::Refused(error)) => Err(error),
             Err(PlanError::NeedsTask | PlanError::NeedsPushConfigs) => {
@@ -177,7 +177,7 @@ impl Writer {
         if write.op.replaces() && view.is_none() {
             return None;
         }
-        let plan = locked::planner(write, rules).plan(view, None).ok()?;
+        let plan = under_lock::planner(write, rules).plan(view, None).ok()?;
         let needs_room = rules.max_tasks.is_some() && capacity::counts_toward_cap(write, &plan);
         (plan.mutation.is_some() && !needs_room).then_some(plan)
     }

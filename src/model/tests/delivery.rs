@@ -1,7 +1,7 @@
 //! A delivery's states, its retries, and what each write asks of it.
 
 use super::*;
-use crate::model::delivery::{Announce, DeliveryRow, Next, Report, StoredDelivery};
+use crate::model::delivery::{Announce, ClaimReport, DeliveryRow, Next, StoredDelivery};
 use crate::model::log::Position;
 use crate::model::push::PushEdit;
 
@@ -29,8 +29,8 @@ fn claimed(tries: i64) -> StoredDelivery {
     delivery(Some(NOW_MS + 1), Some(TOKEN), tries)
 }
 
-fn report(sent: Position) -> Report {
-    Report { sent, host: 7, has_succeeded: false, has_caught_up: false }
+fn report(sent: Position) -> ClaimReport {
+    ClaimReport { sent, host: 7, has_succeeded: false, has_caught_up: false }
 }
 
 fn retry(give_up_after_ms: i64, random: u64) -> Next {
@@ -109,7 +109,7 @@ fn tries_are_counted_from_the_last_success() {
         (true, Next::Renew { period_ms: 1 }, (0, None, None)),
     ] {
         let mut stored = claimed(2);
-        stored.save(Report { has_succeeded, ..report(BEHIND) }, next);
+        stored.save(ClaimReport { has_succeeded, ..report(BEHIND) }, next);
         let DeliveryRow { tries, first_try_ms, last_try_ms, .. } = stored.row;
         assert_eq!((tries, first_try_ms, last_try_ms), expected, "{next:?}");
     }
@@ -125,7 +125,7 @@ fn a_delivery_is_owed_since_it_last_caught_up() {
     ] {
         let mut stored = claimed(0);
         stored.row.owed_since_ms = before;
-        stored.save(Report { has_caught_up, ..report(sent) }, Next::Renew { period_ms: 1 });
+        stored.save(ClaimReport { has_caught_up, ..report(sent) }, Next::Renew { period_ms: 1 });
         assert_eq!(stored.row.owed_since_ms, expected);
     }
 }

@@ -41,8 +41,8 @@ fn stamped(state: TaskState, time: i64) -> TaskStatus {
     TaskStatus { timestamp: Some(date_time(time)), ..status(state) }
 }
 
-fn seal(draft: &mut Draft) -> Progress {
-    draft.seal(NEW_WRITE, NOW).unwrap()
+fn take_progress(draft: &mut Draft) -> Progress {
+    draft.take_progress(NEW_WRITE, NOW).unwrap()
 }
 
 /// Names how a write stores its content, and gives its change rows.
@@ -136,7 +136,7 @@ fn each_event_changes_the_task_and_the_database_alike() {
         let (mut draft, version) = (draft_of(&running(before.clone())), 1 + events.len() as i64);
         events.into_iter().for_each(|event| draft.apply(event, NOW).unwrap());
         assert_eq!((draft.task(), draft.version()), (&expected, version), "case {case}");
-        let progress = seal(&mut draft);
+        let progress = take_progress(&mut draft);
         assert_eq!(written(&progress).0, how, "case {case}");
         assert_stores(&before, &progress, &expected);
     }
@@ -172,7 +172,7 @@ fn a_rejected_event_leaves_the_draft_as_it_was() {
             Rejection::Refused(error) => error.label(),
         };
         assert_eq!((reason, draft.task()), (expected, content(&view)), "case {case}");
-        let progress = seal(&mut draft);
+        let progress = take_progress(&mut draft);
         assert_eq!((&progress.row, written(&progress)), (&view.row, ("append", &[][..])));
     }
 }
@@ -207,17 +207,17 @@ fn an_event_may_be_twice_the_largest_of_the_limit_the_task_and_a_mebibyte() {
 }
 
 #[test]
-fn a_seal_takes_each_version_once_with_its_event() {
+fn progress_has_each_version_once_with_its_event() {
     let mut draft = draft_of(&running(task(Working)));
     let mut after = Position { version: 1, write_id: OLD_WRITE };
     for (write_id, texts) in [(61, ["1", "2"]), (62, ["3", "4"])] {
-        assert_eq!((draft.has_unsealed(), draft.unsealed_weight()), (false, 0));
+        assert_eq!((draft.has_unsaved(), draft.unsaved_weight()), (false, 0));
         let events = texts.map(|text| set(artifact(&text.repeat(5_000))));
         events.iter().for_each(|event| draft.apply(event.clone(), THEN).unwrap());
-        let weight = draft.unsealed_weight();
-        assert!(draft.has_unsealed() && (10_000..14_000).contains(&weight), "{weight}");
+        let weight = draft.unsaved_weight();
+        assert!(draft.has_unsaved() && (10_000..14_000).contains(&weight), "{weight}");
 
-        let progress = draft.seal(write_id, NOW).unwrap();
+        let progress = draft.take_progress(write_id, NOW).unwrap();
         assert_eq!((progress.after, progress.lease_token), (after, Some(TOKEN)));
         assert_eq!((progress.row.updated_at, progress.row.events_from), (NOW, Some(2)));
         let rows =
@@ -240,7 +240,7 @@ fn changes_are_folded_once_they_outweigh_the_task() {
     let mut draft = draft_of(&running(task(Working)));
     let writes = ["1", "2", "3"].map(|text| {
         draft.apply(set(artifact(&text.repeat(10_000))), NOW).unwrap();
-        written(&seal(&mut draft)).0
+        written(&take_progress(&mut draft)).0
     });
     assert_eq!(writes, ["append", "fold", "append"]);
 }
@@ -250,7 +250,7 @@ fn between_checkpoints_a_fold_is_put_off_but_not_for_ever() {
     let mut draft = draft_of(&running(task(Working)));
     let writes = (0..14).map(|n| {
         draft.apply(set(artifact(&(n % 10).to_string().repeat(10_000))), NOW).unwrap();
-        written(&draft.seal_between_checkpoints(NEW_WRITE, NOW).unwrap()).0
+        written(&draft.take_progress_between_checkpoints(NEW_WRITE, NOW).unwrap()).0
     });
     assert_eq!(Vec::from_iter(writes), [vec!["append"; 12], vec!["fold", "append"]].concat());
 }
@@ -266,7 +266,7 @@ fn labels_are_written_only_when_the_metadata_changes() {
     ] {
         let mut draft = draft_of(&running(labeled("old")));
         tasks.into_iter().for_each(|task| draft.apply(StreamResponse::Task(task), NOW).unwrap());
-        assert_eq!(json!(seal(&mut draft).labels), expected);
+        assert_eq!(json!(take_progress(&mut draft).labels), expected);
     }
 }
 
@@ -300,8 +300,8 @@ fn each_way_of_closing_a_turn_gives_up_the_lease() {
         let mut draft = draft_of(&view);
         assert!(draft.is_leased());
         close(&mut draft);
-        assert!(!draft.is_leased() && draft.has_unsealed());
-        let progress = seal(&mut draft);
+        assert!(!draft.is_leased() && draft.has_unsaved());
+        let progress = take_progress(&mut draft);
         assert_stores(content(&view), &progress, &expected);
         assert_eq!((progress.lease_token, progress.row.lease_token), (Some(TOKEN), None));
         assert_eq!(progress.segment.unwrap().events, [event]);
@@ -326,13 +326,13 @@ fn an_overwrite_writes_the_whole_task_at_a_version_that_no_reader_has_seen() {
         let view = running(task(Working));
         let mut draft = draft_of(&view);
         draft.apply(set(artifact("lost")), NOW).unwrap();
-        assert!(seal(&mut draft).snapshot.is_none());
-        draft.apply(append(artifact("unsealed")), NOW).unwrap();
+        assert!(take_progress(&mut draft).snapshot.is_none());
+        draft.apply(append(artifact("unsaved")), NOW).unwrap();
 
         let stored = TaskRow { version: stored_version, ..view.row.clone() };
         draft.overwrite(&stored);
-        let progress = seal(&mut draft);
-        let artifacts = Some(vec![named("a", &["lost", "unsealed"])]);
+        let progress = take_progress(&mut draft);
+        let artifacts = Some(vec![named("a", &["lost", "unsaved"])]);
         assert_stores(content(&view), &progress, &Task { artifacts, ..task(Working) });
         assert_eq!((written(&progress).0, progress.after), ("overwrite", stored.position()));
         assert_eq!((progress.row.version, progress.row.events_from), (version, Some(version + 1)));

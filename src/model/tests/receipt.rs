@@ -1,10 +1,10 @@
 //! Which messages are copies of one another.
 
 use super::*;
-use crate::model::receipt::{Receipt, Scope};
+use crate::model::receipt::{Receipt, ReceiptScope};
 
 const ID: &str = "0123456789abcdef";
-const SCOPE: Scope<'_> = Scope { agent: "a", owner: Some("o"), tenant: Some("t") };
+const SCOPE: ReceiptScope<'_> = ReceiptScope { agent: "a", owner: Some("o"), tenant: Some("t") };
 
 fn sent(change: impl FnOnce(&mut Message)) -> Message {
     let mut message = Message { message_id: ID.to_owned(), ..message("hi") };
@@ -12,7 +12,7 @@ fn sent(change: impl FnOnce(&mut Message)) -> Message {
     message
 }
 
-fn receipt(message: &Message, scope: &Scope<'_>) -> Receipt {
+fn receipt(message: &Message, scope: &ReceiptScope<'_>) -> Receipt {
     Receipt::of(message, scope, 7).unwrap().expect("a receipt")
 }
 
@@ -33,12 +33,12 @@ fn the_key_holds_the_scope_and_the_ids_and_the_content_holds_the_message() {
     let table = [
         //                                                                           same key, content
         (plain(),                                SCOPE,                                 true,  true),
-        (plain(),                                Scope { agent: "b", ..SCOPE },         false, true),
-        (plain(),                                Scope { owner: Some("p"), ..SCOPE },   false, true),
-        (plain(),                                Scope { owner: None, ..SCOPE },        false, true),
-        (plain(),                                Scope { tenant: None, ..SCOPE },       false, true),
-        (plain(), Scope { agent: "ao", owner: Some(""), ..SCOPE },                      false, true),
-        (plain(), Scope { owner: Some("t"), tenant: Some("o"), ..SCOPE },               false, true),
+        (plain(),                                ReceiptScope { agent: "b", ..SCOPE },         false, true),
+        (plain(),                                ReceiptScope { owner: Some("p"), ..SCOPE },   false, true),
+        (plain(),                                ReceiptScope { owner: None, ..SCOPE },        false, true),
+        (plain(),                                ReceiptScope { tenant: None, ..SCOPE },       false, true),
+        (plain(), ReceiptScope { agent: "ao", owner: Some(""), ..SCOPE },                      false, true),
+        (plain(), ReceiptScope { owner: Some("t"), tenant: Some("o"), ..SCOPE },               false, true),
         (sent(|it| it.message_id.push('0')),     SCOPE,                                 false, false),
         (sent(|it| it.task_id = named()),        SCOPE,                                 false, false),
         (sent(|it| it.context_id = named()),     SCOPE,                                 true,  false),

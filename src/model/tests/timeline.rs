@@ -21,7 +21,7 @@ fn a_commit_of_several_statuses_records_each_change() {
         let mut draft = draft_of(&view);
         states.iter().for_each(|state| draft.apply(status_event(state.clone()), NOW).unwrap());
         cause.into_iter().for_each(|cause| draft.blame(cause));
-        let advance = write(Op::Advance(draft.seal(NEW_WRITE, NOW).unwrap().into()));
+        let advance = write(Op::Advance(draft.take_progress(NEW_WRITE, NOW).unwrap().into()));
         let write = Write { keep_timeline: true, ..advance };
         let mutation = mutation(plan_write(&write, Some(&view), None));
         let entries = mutation.related().unwrap().timeline.iter();

@@ -22,7 +22,7 @@ fn accept(message: Message, new_context: Option<&str>, push: Option<PushRow>) ->
             lease_ms: LEASE_MS,
             push,
             receipt: None,
-            handover: None,
+            stored_request: None,
         }
         .into(),
     )
@@ -36,7 +36,7 @@ fn answer() -> Op {
 fn progress(view: &TaskView, state: TaskState) -> Progress {
     let mut draft = draft_of(view);
     draft.apply(status_event(state), NOW).unwrap();
-    draft.seal(NEW_WRITE, NOW).unwrap()
+    draft.take_progress(NEW_WRITE, NOW).unwrap()
 }
 
 fn advance(progress: Progress) -> Op {
@@ -96,7 +96,10 @@ fn the_lease_the_run_and_the_push_config_commit_with_the_message() {
         assert_eq!((row.lease_token, related.lease_ms), (Some(TOKEN), Some(LEASE_MS)));
         assert_eq!(plan.outcome.row(), Some(row));
         let run = RunRow { accepted_at: NOW, accepted_version: row.version, ..run_row() };
-        assert!(related.run == Some(RunEdit::Put { row: run, handover: None }), "case {case}");
+        assert!(
+            related.run == Some(RunEdit::Put { row: run, stored_request: None }),
+            "case {case}"
+        );
         assert!(related.push == expected, "case {case}");
     }
 }
@@ -206,7 +209,8 @@ fn progress_takes_the_state_of_trimming_from_the_database() {
         if diverged {
             draft.overwrite(&found.row);
         }
-        let row = view_after(plan(advance(draft.seal(NEW_WRITE, NOW).unwrap()), &found)).row;
+        let row =
+            view_after(plan(advance(draft.take_progress(NEW_WRITE, NOW).unwrap()), &found)).row;
         assert_eq!((row.trim_version, row.trim_since), expected);
     }
 }
@@ -245,7 +249,7 @@ fn a_turn_leaves_a_wait_only_where_its_task_is_interrupted_and_there_is_a_deadli
     for (state, deadline, waits) in table {
         let row = stored(task(state)).row;
         match run_row().closed(&row, deadline) {
-            RunEdit::Put { row: wait, handover: None } if waits => {
+            RunEdit::Put { row: wait, stored_request: None } if waits => {
                 assert_eq!((wait.phase, wait.deadline_in_ms), (Phase::Waiting, deadline));
                 assert!(wait.belongs_to(&row));
                 // A later status ends the wait, even one that asks again.

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::sender::{Claim, Sender, Stop};
 use crate::Result;
 use crate::engine::clock::random_id;
-use crate::model::delivery::{DeliveryRow, Next, Report, StoredDelivery};
+use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
 
 const RENEWALS_PER_PERIOD: u32 = 4;
 
@@ -160,7 +160,7 @@ impl Claims {
         Ok(locked_by_others.into_iter().map(|stored| stored.row.task_id).collect())
     }
 
-    fn outcome(&self, held: &Held, period_ms: i64) -> (Report, Next) {
+    fn outcome(&self, held: &Held, period_ms: i64) -> (ClaimReport, Next) {
         let next = match &held.state {
             State::Sending(_) => Next::Renew { period_ms },
             State::Stopped(Stop::CaughtUp) => {
@@ -191,8 +191,12 @@ impl Claims {
     }
 
     fn start(&mut self, row: DeliveryRow) {
-        let report =
-            Report { sent: row.sent(), host: row.host, has_succeeded: false, has_caught_up: false };
+        let report = ClaimReport {
+            sent: row.sent(),
+            host: row.host,
+            has_succeeded: false,
+            has_caught_up: false,
+        };
         let (key, claim) = (key(&row), Arc::new(Claim { row, report: report.into() }));
         let (sender, own) = (self.sender.clone(), claim.clone());
         let handle = self.senders.spawn(async move { sender.send(&own).await });

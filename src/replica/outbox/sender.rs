@@ -14,7 +14,7 @@ use super::slots::Slots;
 use crate::db::queries::deliveries;
 use crate::engine::feed::hash;
 use crate::engine::follower::Follower;
-use crate::model::delivery::{DeliveryRow, Report};
+use crate::model::delivery::{ClaimReport, DeliveryRow};
 use crate::model::event::{status_of, status_update, with_version};
 use crate::model::log::Entry;
 use crate::model::push::receiver_of;
@@ -51,7 +51,7 @@ pub(super) struct Sender {
 pub(super) struct Claim {
     /// The row as it was claimed.
     pub row: DeliveryRow,
-    pub report: Mutex<Report>,
+    pub report: Mutex<ClaimReport>,
 }
 
 /// Why a sender has stopped.

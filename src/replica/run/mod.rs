@@ -31,7 +31,7 @@ use super::transaction::{Begin, Begins, Sharing};
 use super::{Replica, Stage};
 use crate::engine::clock::{now, random_id};
 use crate::engine::feed::Watcher;
-use crate::engine::metrics::{self, Counted};
+use crate::engine::metrics::{self, RunGauge};
 use crate::model::body::to_json;
 use crate::model::draft::Draft;
 use crate::model::log::Segment;
@@ -67,7 +67,7 @@ pub(super) struct Run {
     /// The lease that the commit in flight moves the task to.
     next_lease: Option<Lease>,
     place: Place,
-    _counted: Counted,
+    _counted: RunGauge,
     caller: Caller,
     agent: Steps,
     answer: Answer,
@@ -266,7 +266,7 @@ impl Run {
                         Committed::Nothing(row) => self.overwrite(row),
                     }
                     if let Some(lease) = self.next_lease.take() {
-                        let watcher = replica.store.shared.feed.watch(&id, false);
+                        let watcher = replica.store.shared.feed.watch_hints(&id);
                         lost.set(Some(replica.until_lost(watcher, &id, lease.token)));
                         self.lease = lease;
                     }
@@ -345,7 +345,7 @@ impl Run {
 
     fn has_unsealed(&self) -> bool {
         let is_row_due = self.checkpoint.is_some() || self.sealed_phase != Some(self.row.phase);
-        self.draft.has_unsealed()
+        self.draft.has_unsaved()
             || self.draft.is_leased() && is_row_due
             || matches!(self.sharing, Sharing::Committing(_))
     }
@@ -361,7 +361,7 @@ impl Run {
         // the lease with it, and the run cannot write its draft back without the application's rows.
         if self.draft.is_leased() {
             let lease = Lease::new(&self.lease.replica, &self.lease.task_id);
-            self.draft.relet(lease.token);
+            self.draft.move_lease(lease.token);
             (self.row.lease_token, self.sealed_phase) = (Some(lease.token), None);
             self.next_lease = Some(lease);
         }
@@ -371,8 +371,8 @@ impl Run {
     fn seal(&mut self) -> Result<Progress> {
         let (replica, is_open) = (&self.lease.replica, self.draft.is_leased());
         let progress = match self.row.is_resumable && is_open && self.checkpoint.is_none() {
-            true => self.draft.seal_between_checkpoints(random_id(), now())?,
-            false => self.draft.seal(random_id(), now())?,
+            true => self.draft.take_progress_between_checkpoints(random_id(), now())?,
+            false => self.draft.take_progress(random_id(), now())?,
         };
         let checkpoint = self.checkpoint.clone().map(|state| CheckpointEdit::Move {
             checkpoint_version: progress.row.version,

@@ -43,7 +43,7 @@ impl Run {
             && !self.at_barrier
             && self.row.phase != Phase::Queued
             && !matches!(self.sharing, Sharing::Wanted(_))
-            && self.draft.unsealed_weight() < WINDOW_BYTES
+            && self.draft.unsaved_weight() < WINDOW_BYTES
     }
 
     /// Takes `step`, and whatever else the agent has ready.

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::ImportSource;
 use super::sdk_rows::{Sdk, config_json, task_json};
-use crate::db::queries::foreign::{ConfigRow, Layout, TaskRow};
+use crate::db::queries::sdk_tables::{Layout, SdkConfigRow, SdkTaskRow};
 use crate::error::Result;
 use crate::model::json::fields::{Fields, Json, Notes, string};
 use crate::model::json::reader;
@@ -19,7 +19,7 @@ const NO_USER: &str = "unknown";
 pub(in crate::transfer) const SDK: Sdk =
     Sdk { source: ImportSource::JavascriptSdk, layout: Layout::Javascript, record, push_config };
 
-fn record(row: &TaskRow, notes: &mut Notes) -> Result<Record> {
+fn record(row: &SdkTaskRow, notes: &mut Notes) -> Result<Record> {
     let mut task = task_json(row, notes)?;
     // The state and time columns repeat the status, so they count only where that is missing.
     if let Some(status) = task.get_mut("status").filter(|status| status.is_null())
@@ -48,8 +48,8 @@ fn owner(tenant: &str, user: &str) -> Option<String> {
 }
 
 fn push_config(
-    row: &ConfigRow,
-    task: &TaskRow,
+    row: &SdkConfigRow,
+    task: &SdkTaskRow,
     notes: &mut Notes,
 ) -> Result<TaskPushNotificationConfig> {
     let mut fields = Fields::of(config_json(row, notes)?)?;

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::ImportSource;
 use super::sdk_rows::{Sdk, config_json, task_json};
-use crate::db::queries::foreign::{ConfigRow, Layout, TaskRow};
+use crate::db::queries::sdk_tables::{Layout, SdkConfigRow, SdkTaskRow};
 use crate::error::{Error, Result};
 use crate::model::json::fields::{Json, Notes};
 use crate::model::json::reader;
@@ -21,7 +21,7 @@ const FERNET_PREFIX: &[u8] = b"gAAAA";
 pub(in crate::transfer) const SDK: Sdk =
     Sdk { source: ImportSource::PythonSdk, layout: Layout::Python, record, push_config };
 
-fn record(row: &TaskRow, notes: &mut Notes) -> Result<Record> {
+fn record(row: &SdkTaskRow, notes: &mut Notes) -> Result<Record> {
     let mut task = task_json(row, notes)?;
     // Without their tenants, two users of one name would see each other's tasks.
     if row.tenant.as_ref().is_some_and(|tenant| !tenant.is_empty()) {
@@ -53,8 +53,8 @@ fn owner(column: &Option<String>) -> Option<&str> {
 }
 
 fn push_config(
-    row: &ConfigRow,
-    task: &TaskRow,
+    row: &SdkConfigRow,
+    task: &SdkTaskRow,
     notes: &mut Notes,
 ) -> Result<TaskPushNotificationConfig> {
     let refused = |reason: &str| Err(Error::Invalid(reason.to_owned()));

@@ -4,7 +4,7 @@ use a2a::TaskPushNotificationConfig;
 use serde_json::{Map, Value};
 
 use super::ImportSource;
-use crate::db::queries::foreign::{ConfigRow, JSON_COLUMNS, Layout, TaskRow};
+use crate::db::queries::sdk_tables::{JSON_COLUMNS, Layout, SdkConfigRow, SdkTaskRow};
 use crate::error::{Error, Result};
 use crate::model::json::fields::{self, Json, Notes};
 use crate::transfer::backup::Record;
@@ -13,12 +13,13 @@ use crate::transfer::backup::Record;
 pub(in crate::transfer) struct Sdk {
     pub source: ImportSource,
     pub layout: Layout,
-    pub record: fn(&TaskRow, &mut Notes) -> Result<Record>,
-    pub push_config: fn(&ConfigRow, &TaskRow, &mut Notes) -> Result<TaskPushNotificationConfig>,
+    pub record: fn(&SdkTaskRow, &mut Notes) -> Result<Record>,
+    pub push_config:
+        fn(&SdkConfigRow, &SdkTaskRow, &mut Notes) -> Result<TaskPushNotificationConfig>,
 }
 
 /// The row as a task's JSON, with a null for each empty column.
-pub(super) fn task_json(row: &TaskRow, notes: &mut Notes) -> Result<Map<String, Value>> {
+pub(super) fn task_json(row: &SdkTaskRow, notes: &mut Notes) -> Result<Map<String, Value>> {
     if let Some(column) = row.unreadable_column {
         return Err(Error::Invalid(format!("{column}: not valid UTF-8")));
     }
@@ -36,7 +37,7 @@ pub(super) fn task_json(row: &TaskRow, notes: &mut Notes) -> Result<Map<String, 
 }
 
 /// The parser's message is left out, since it could quote a credential.
-pub(super) fn config_json<'a>(row: &ConfigRow, notes: &'a mut Notes) -> Result<Json<'a>> {
+pub(super) fn config_json<'a>(row: &SdkConfigRow, notes: &'a mut Notes) -> Result<Json<'a>> {
     let value = str::from_utf8(&row.data).ok().and_then(|text| fields::parse(text, notes).ok());
     let value = value.ok_or_else(|| Error::Invalid("it is not valid JSON".to_owned()))?;
     Ok(Json::new(value, notes))

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::{COUNT_SHARDS, Writer, capacity, locked};
+use super::{COUNT_SHARDS, Writer, capacity, under_lock};
 use crate::db::Apply;
 use crate::db::queries::tasks;
 use crate::engine::clock::random_id;
@@ -27,7 +27,7 @@ impl Writer {
         for _ in 0..TRIES {
             let mut rows = tasks::lock(&mut *connection, slice::from_ref(&write.id)).await?;
             let row = rows.remove(&write.id).transpose()?;
-            let plan = locked::plan(&mut connection, write, row, None, rules).await?;
+            let plan = under_lock::plan(&mut connection, write, row, None, rules).await?;
             if let Some(max_tasks) = rules.max_tasks
                 && capacity::counts_toward_cap(write, &plan)
                 && capacity::Counts::read(&mut *connection).await?.active as u64 >= max_tasks

@@ -13,7 +13,7 @@ use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
 use crate::model::write::{Outcome, TaskView, Write};
 
-/// How far a job has come in its current try.
+/// How far a queued has come in its current try.
 #[derive(Default)]
 pub(super) enum Stage {
     /// The task must be locked and read first.
@@ -23,15 +23,15 @@ pub(super) enum Stage {
     Refused(Error),
 }
 
-/// Whether a job may share a commit.
+/// Whether a queued may share a commit.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Company {
     Batched,
-    /// The job was in a batch that failed. It now goes by itself, so that only the cause fails.
+    /// The queued was in a batch that failed. It now goes by itself, so that only the cause fails.
     Alone,
 }
 
-pub(super) struct Job {
+pub(super) struct QueuedWrite {
     pub write: Write,
     /// What the cache held, whose snapshot may spare a read.
     pub cached: Option<TaskView>,
@@ -42,25 +42,25 @@ pub(super) struct Job {
     pub not_before: Option<Instant>,
     pub backoff: Backoff,
     weight: usize,
-    progress: Arc<Mutex<Progress>>,
+    attempts: Arc<Mutex<Attempts>>,
     reply: oneshot::Sender<Result<Outcome>>,
     _room: OwnedSemaphorePermit,
 }
 
 /// What a caller that runs out of time can be told.
 #[derive(Default)]
-struct Progress {
+struct Attempts {
     maybe_written: bool,
     last_cause: Option<DatabaseError>,
 }
 
 pub(super) struct Ticket {
     id: String,
-    progress: Arc<Mutex<Progress>>,
+    attempts: Arc<Mutex<Attempts>>,
     reply: oneshot::Receiver<Result<Outcome>>,
 }
 
-impl Job {
+impl QueuedWrite {
     pub fn new(
         write: Write,
         cached: Option<TaskView>,
@@ -69,9 +69,9 @@ impl Job {
         room: OwnedSemaphorePermit,
     ) -> (Self, Ticket) {
         let (sender, receiver) = oneshot::channel();
-        let progress = Arc::<Mutex<Progress>>::default();
-        let ticket = Ticket { id: write.id.clone(), progress: progress.clone(), reply: receiver };
-        let job = Self {
+        let attempts = Arc::<Mutex<Attempts>>::default();
+        let ticket = Ticket { id: write.id.clone(), attempts: attempts.clone(), reply: receiver };
+        let queued = Self {
             write,
             cached,
             stage: plan.map_or(Stage::Unplanned, |plan| Stage::Planned(Box::new(plan))),
@@ -80,11 +80,11 @@ impl Job {
             not_before: None,
             backoff: Backoff::default(),
             weight,
-            progress,
+            attempts,
             reply: sender,
             _room: room,
         };
-        (job, ticket)
+        (queued, ticket)
     }
 
     pub fn plan(&self) -> Option<&Plan> {
@@ -109,25 +109,25 @@ impl Job {
     /// Call just before sending. If the caller has been told that nothing was written, the plan is
     /// dropped, so that this stays true.
     pub fn mark_sent(&mut self) {
-        let mut progress = self.progress.lock();
+        let mut attempts = self.attempts.lock();
         if self.is_wanted() {
-            progress.maybe_written = true;
+            attempts.maybe_written = true;
         } else {
             self.stage = Stage::Unplanned;
         }
     }
 
     pub fn was_sent(&self) -> bool {
-        self.progress.lock().maybe_written
+        self.attempts.lock().maybe_written
     }
 
     /// Forgets the plan, so that the next try reads the task first.
     pub fn start_over(&mut self, cause: Option<&DatabaseError>) {
         self.stage = Stage::Unplanned;
-        let mut progress = self.progress.lock();
-        progress.maybe_written = self.in_doubt.is_some();
+        let mut attempts = self.attempts.lock();
+        attempts.maybe_written = self.in_doubt.is_some();
         if cause.is_some() {
-            progress.last_cause = cause.cloned();
+            attempts.last_cause = cause.cloned();
         }
     }
 
@@ -148,13 +148,13 @@ impl Ticket {
         if let Ok(answer) = tokio::time::timeout_at(deadline, &mut self.reply).await {
             return answer.unwrap_or(Err(Error::Closed));
         }
-        let mut progress = self.progress.lock();
+        let mut attempts = self.attempts.lock();
         self.reply.close();
         if let Ok(answer) = self.reply.try_recv() {
             return answer;
         }
-        let cause = timed_out(timeout, progress.last_cause.take());
-        Err(match progress.maybe_written {
+        let cause = timed_out(timeout, attempts.last_cause.take());
+        Err(match attempts.maybe_written {
             true => Error::OutcomeUnknown { id: self.id, cause },
             false => Error::Unavailable(cause),
         })

@@ -30,18 +30,18 @@ impl Layout {
 
 /// The values of a layout's scope, and then the task's id.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+pub(crate) struct SdkKey {
     scope: Vec<String>,
     id: String,
 }
 
-impl Key {
+impl SdkKey {
     pub fn id(&self) -> &str {
         &self.id
     }
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for SdkKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.scope[..] {
             [tenant, user] => write!(formatter, "user {user:?} in tenant {tenant:?}"),
@@ -51,8 +51,8 @@ impl fmt::Display for Key {
 }
 
 /// A column that the table lacks reads as null.
-pub(crate) struct TaskRow {
-    pub key: Key,
+pub(crate) struct SdkTaskRow {
+    pub key: SdkKey,
     pub context_id: Option<String>,
     pub tenant: Option<String>,
     pub owner: Option<String>,
@@ -65,7 +65,7 @@ pub(crate) struct TaskRow {
     pub unreadable_column: Option<&'static str>,
 }
 
-pub(crate) struct ConfigRow {
+pub(crate) struct SdkConfigRow {
     pub config_id: String,
     pub owner: Option<String>,
     pub data: Vec<u8>,
@@ -168,9 +168,9 @@ impl TaskTable {
     pub async fn sizes(
         &self,
         mut db: impl Fetch,
-        after: Option<&Key>,
+        after: Option<&SdkKey>,
         limit: usize,
-    ) -> Result<Vec<(Key, usize)>> {
+    ) -> Result<Vec<(SdkKey, usize)>> {
         let sizes = JSON_COLUMNS.map(|column| {
             format!("coalesce(octet_length({}), 0)", self.table.texts("t", &[column]))
         });
@@ -185,9 +185,9 @@ impl TaskTable {
     pub async fn rows(
         &self,
         mut db: impl Fetch,
-        after: Option<&Key>,
+        after: Option<&SdkKey>,
         limit: usize,
-    ) -> Result<Vec<TaskRow>> {
+    ) -> Result<Vec<SdkTaskRow>> {
         let plain = [
             "context_id",
             "tenant",
@@ -202,7 +202,7 @@ impl TaskTable {
             let column = |at: usize| row.optional_string(key.len() + at).unwrap_or(None);
             let mut names = plain.into_iter().chain(JSON_COLUMNS).zip(key.len()..);
             let unreadable = names.find(|(_, at)| row.optional_text(*at).is_err());
-            Ok(TaskRow {
+            Ok(SdkTaskRow {
                 key: self.decode_key(&row)?,
                 context_id: column(0),
                 tenant: column(1),
@@ -223,14 +223,14 @@ impl TaskTable {
     }
 
     /// The row starts with the columns of [`Self::key`].
-    fn decode_key(&self, row: &Row) -> Result<Key> {
+    fn decode_key(&self, row: &Row) -> Result<SdkKey> {
         let width = self.layout.scope().len();
         let scope = (0..width).map(|at| row.string(at)).collect::<Result<_>>()?;
-        Ok(Key { scope, id: row.string(width)? })
+        Ok(SdkKey { scope, id: row.string(width)? })
     }
 
     /// The rest of a `SELECT` from the `limit` tasks `t` that come after a key, and its arguments.
-    fn next<'a>(&self, after: Option<&'a Key>, limit: usize) -> (String, Vec<Arg<'a>>) {
+    fn next<'a>(&self, after: Option<&'a SdkKey>, limit: usize) -> (String, Vec<Arg<'a>>) {
         let key = Vec::from_iter(self.key().iter().map(|column| format!("t.{column}"))).join(", ");
         let values = after.into_iter().flat_map(|key| key.scope.iter().chain([&key.id]));
         let mut args = Vec::from_iter(values.map(|value| Arg::Text(value)));
@@ -258,9 +258,9 @@ impl ConfigTable {
         &self,
         mut db: impl Fetch,
         tasks: &TaskTable,
-        after: Option<&Key>,
+        after: Option<&SdkKey>,
         limit: usize,
-    ) -> Result<HashMap<Key, Vec<ConfigRow>>> {
+    ) -> Result<HashMap<SdkKey, Vec<SdkConfigRow>>> {
         let (dialect, table, on) = (self.table.dialect, quoted(&self.table.name), self.belongs());
         let data = match self.layout {
             Layout::Python => "encode(c.config_data, 'hex')",
@@ -278,10 +278,10 @@ impl ConfigTable {
                 format!("LATERAL (SELECT * FROM {table} c WHERE {on} OFFSET 0) c"),
             ),
         );
-        let mut configs = HashMap::<Key, Vec<ConfigRow>>::new();
+        let mut configs = HashMap::<SdkKey, Vec<SdkConfigRow>>::new();
         for row in db.fetch(Sql::Built(&sql), &args).await? {
             let data = row.optional_text(key.len() + 2)?.unwrap_or("");
-            configs.entry(tasks.decode_key(&row)?).or_default().push(ConfigRow {
+            configs.entry(tasks.decode_key(&row)?).or_default().push(SdkConfigRow {
                 config_id: row.string(key.len())?,
                 owner: row.optional_string(key.len() + 1)?,
                 // Data that is null is empty here, and then refused as not being JSON.
