@@ -8,12 +8,14 @@ mod adapters;
 mod db;
 mod engine;
 mod error;
+mod handler;
 pub mod manual;
 mod model;
 mod options;
-mod replica;
+mod runs;
 mod store;
 mod transfer;
+mod webhooks;
 
 /// The SDK's types, at the version whose traits this crate implements.
 pub use a2a;
@@ -29,19 +31,19 @@ pub use sqlx;
 
 pub use crate::db::{Backend, Migration};
 pub use crate::error::{ConflictReason, DatabaseError, Error, Result};
+pub use crate::handler::{ReplicaHandler, ReplicaHandlerBuilder};
 pub use crate::model::event::VERSION_KEY;
 pub use crate::model::json::v03;
 pub use crate::model::limits::MAX_KEY_BYTES;
+pub use crate::model::reason::REASON_KEY;
 #[cfg(feature = "encryption")]
 pub use crate::options::KeyRing;
 pub use crate::options::{Retention, StoreOptions};
-pub use crate::replica::{
-    DurableAgent, REASON_KEY, ReplicaHandler, ReplicaHandlerBuilder, ResumeOptions, RunContext,
-    RunTransaction, Step, WebhookOptions,
-};
+pub use crate::runs::{DurableAgent, ResumeOptions, RunContext, RunTransaction, Step};
 pub use crate::store::{
     Delivery, DeliveryState, InTransaction, Page, Problem, PruneReport, QueueStatus, ReplicaStatus,
     RunState, RunStatus, SqlPushConfigStore, SqlTaskStore, Stats, StoreStatus, TaskQuery,
     TaskRecord, TaskSummary, TimelineEntry, VerifyReport, VersionedEvent, WebhookBacklog,
 };
 pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport, ImportSource};
+pub use crate::webhooks::WebhookOptions;

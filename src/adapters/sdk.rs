@@ -9,6 +9,7 @@ use a2a_server::task_store::TaskVersion;
 use a2a_server::{PushConfigStore, TaskStore};
 use async_trait::async_trait;
 
+use crate::model::draft::Rejection;
 use crate::model::run::CancelRequest;
 use crate::model::write::Op;
 use crate::{Error, SqlPushConfigStore, SqlTaskStore, TaskQuery};
@@ -116,6 +117,15 @@ impl From<Error> for A2AError {
                 Self::invalid_request(error.to_string())
             }
             error => Self::internal(error.into_client_message()),
+        }
+    }
+}
+
+impl From<Rejection> for A2AError {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::InvalidResponse => Self::invalid_agent_response(),
+            Rejection::Refused(error) => error.into(),
         }
     }
 }

@@ -7,12 +7,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use futures::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, broadcast};
 use tokio_util::sync::CancellationToken;
 
 use super::clock::random_id;
@@ -30,6 +30,17 @@ const HASHES_PER_NOTIFICATION: usize = 400;
 /// Notifying takes a lock that the whole cluster shares, so a busy replica gathers them this long.
 const NOTIFICATION_GAP: Duration = Duration::from_millis(5);
 
+/// An outbox that is this far behind misses alerts. Its next search then finds those deliveries.
+const WAITING_ALERTS: usize = 4096;
+
+/// Says that a commit in this process may have made a task's webhook deliveries due.
+#[derive(Clone)]
+pub(crate) struct DeliveryAlert {
+    /// The agent whose replicas send them.
+    pub agent: Arc<str>,
+    pub task_id: String,
+}
+
 /// A task's id, after its hash.
 type WatchKey = (u64, String);
 
@@ -43,6 +54,8 @@ pub(crate) struct Feed {
     clock: AtomicU64,
     to_notify: Mutex<HashSet<u64>>,
     has_news: Notify,
+    /// Made when the first outbox listens.
+    alerts: OnceLock<broadcast::Sender<DeliveryAlert>>,
     following: Once,
     notifying: Once,
     stop: CancellationToken,
@@ -66,6 +79,7 @@ impl Feed {
             clock: AtomicU64::new(0),
             to_notify: Mutex::default(),
             has_news: Notify::new(),
+            alerts: OnceLock::new(),
             following: Once::new(),
             notifying: Once::new(),
             stop: CancellationToken::new(),
@@ -108,6 +122,17 @@ impl Feed {
             self.notifying.call_once(|| self.spawn(self.clone().notify()));
             self.to_notify.lock().insert(hash(id));
             self.has_news.notify_one();
+        }
+    }
+
+    pub fn delivery_alerts(&self) -> broadcast::Receiver<DeliveryAlert> {
+        self.alerts.get_or_init(|| broadcast::Sender::new(WAITING_ALERTS)).subscribe()
+    }
+
+    pub fn alert_outbox(&self, agent: &Arc<str>, task_id: &str) {
+        if let Some(alerts) = self.alerts.get() {
+            let _ =
+                alerts.send(DeliveryAlert { agent: agent.clone(), task_id: task_id.to_owned() });
         }
     }
 

@@ -14,6 +14,7 @@ use super::event::status_update;
 use super::limits::{Inspection, check_size};
 use super::log::{Position, Segment};
 use super::mutation::{Content, Log};
+use super::reason::Reason;
 use super::row::{ChangeRow, Payload, TaskRow};
 use super::time;
 use super::timeline::Cause;
@@ -134,13 +135,12 @@ impl Draft {
         Ok(())
     }
 
-    pub fn fail(&mut self, reason: Message, now: i64) -> Result<()> {
-        self.set_status(TaskState::Failed, Some(self.row.addressed(reason)), now)
-    }
-
-    /// Says why the handler has made the latest change.
-    pub fn blame(&mut self, cause: Cause) {
-        self.unsaved.cause = Some(cause);
+    /// Ends the task with a status that gives the reason.
+    pub fn fail(&mut self, reason: Reason, message_id: String, now: i64) -> Result<()> {
+        let message = self.row.addressed(reason.message(message_id));
+        self.set_status(TaskState::Failed, Some(message), now)?;
+        self.unsaved.cause = Some(reason.cause());
+        Ok(())
     }
 
     /// Applies a status of the handler's own.

@@ -133,7 +133,9 @@ impl Planner<'_> {
             Op::Update(..) | Op::Modify(..) | Op::Edit(_) | Op::Cancel(_) | Op::Push(_) => {
                 Err(Error::not_found(&write.id).into())
             }
-            Op::Delete | Op::Expire { .. } | Op::Trim { .. } => Ok(Plan::leaving(None)),
+            Op::Delete | Op::Expire { .. } | Op::Trim { .. } | Op::Fail { .. } => {
+                Ok(Plan::leaving(None))
+            }
         }
     }
 
@@ -174,6 +176,8 @@ impl Planner<'_> {
                 Err(Error::NotCancelable { id: row.id.clone(), state: row.state.clone() }.into())
             }
             Op::Cancel(request) => self.cancel(view, request),
+            Op::Fail { .. } if row.state.is_terminal() => Ok(Plan::leaving(Some(view))),
+            Op::Fail { reason, message_id } => self.fail(view, reason.message(message_id.clone())),
             Op::Delete => Ok(Plan::deleting(row)),
             Op::Expire { revision }
                 if *revision == row.revision

@@ -1,5 +1,7 @@
 //! The row of an open turn, and the edits that a write can make to it.
 
+use std::time::Duration;
+
 use a2a::{Message, TaskStatus};
 use serde::{Deserialize, Serialize};
 
@@ -116,8 +118,15 @@ impl RunRow {
         self.phase == Phase::Queued && self.replica_id.is_none()
     }
 
-    pub fn is_overdue(&self) -> bool {
-        self.deadline_in_ms.is_some_and(|left| left <= 0)
+    /// The row once its agent starts on this replica. The deadline counts from the turn's first start.
+    pub fn started(self, replica_id: i64, token: i64, run_for: Option<Duration>) -> Self {
+        Self {
+            phase: Phase::Running,
+            lease_token: Some(token),
+            replica_id: Some(replica_id),
+            deadline_in_ms: self.deadline_in_ms.or(run_for.map(|time| time.as_millis() as i64)),
+            ..self
+        }
     }
 
     pub fn belongs_to(&self, task: &TaskRow) -> bool {

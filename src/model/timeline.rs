@@ -21,6 +21,7 @@ pub(crate) enum Cause {
     RunDeadline,
     InputDeadline,
     StoreFailed,
+    WebhookFailed,
 }
 
 impl Cause {
@@ -39,6 +40,7 @@ impl Cause {
             Self::RunDeadline => "run-deadline",
             Self::InputDeadline => "input-deadline",
             Self::StoreFailed => "store-failed",
+            Self::WebhookFailed => "webhook-failed",
         }
     }
 }

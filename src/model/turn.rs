@@ -131,6 +131,12 @@ impl Planner<'_> {
         Ok(plan.amended(|_, related| related.run = run))
     }
 
+    /// The run's row goes too, since the agent is not told of this ending.
+    pub(super) fn fail(self, view: &TaskView, message: Message) -> Planned {
+        let plan = self.end(view, TaskState::Failed, Some(view.row.addressed(message)))?;
+        Ok(plan.amended(|_, related| related.run = Some(RunEdit::Delete)))
+    }
+
     fn open_turn(
         self,
         mut plan: Plan,

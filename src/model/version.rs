@@ -226,7 +226,7 @@ impl Planner<'_> {
                 Edit::Message(_) => None,
             },
             Op::Accept(_) => None,
-            Op::Cancel(_) => task.map(|task| status_event(&task.status)),
+            Op::Cancel(_) | Op::Fail { .. } => task.map(|task| status_event(&task.status)),
             _ => task.cloned().map(StreamResponse::Task),
         };
         event.as_ref().map(to_json).transpose()

@@ -10,6 +10,7 @@ use super::log::{Position, Segment};
 use super::merge::{Base, Merged};
 use super::mutation::Content;
 use super::push::{PushEdit, PushRow};
+use super::reason::Reason;
 use super::receipt::ReceiptEdit;
 use super::row::{Labels, TaskRow};
 use super::run::{Accept, CancelRequest, Prior, RunEdit, RunRow};
@@ -47,6 +48,21 @@ impl Write {
         }
     }
 
+    /// The agent whose outbox should look at the task's deliveries at once, and not wait for its next
+    /// search. `existed` says whether the task did before this write.
+    pub fn agent_to_alert(&self, existed: bool) -> Option<&Arc<str>> {
+        let Announce::Register(agent) = &self.announce else {
+            return None;
+        };
+        let may_lack_a_sender = match &self.op {
+            Op::Accept(accept) => existed || accept.push.is_some(),
+            // While an agent runs, the senders that its message started are following the log.
+            Op::Advance(progress) => progress.cause.is_some(),
+            _ => true,
+        };
+        may_lack_a_sender.then_some(agent)
+    }
+
     /// About how much memory its input takes. Fails if that input could never be stored.
     pub fn weight(&self) -> Result<usize> {
         let mut inspection = Inspection::default();
@@ -80,12 +96,17 @@ pub(crate) enum Op {
     Restore(Box<Restore>),
     Edit(Box<Edit>),
     Cancel(CancelRequest),
+    /// Fails the task unless it has ended. Like a cancel, it takes the lease from a running turn.
+    Fail {
+        reason: Reason,
+        message_id: String,
+    },
     Delete,
     /// Deletes the task if it is still at this revision and no live lease holds it.
     Expire {
         revision: i64,
     },
-    Accept(Box<Accept>),
+    Accept(Arc<Accept>),
     Advance(Arc<Progress>),
     Push(PushEdit),
     /// Drops change rows that were kept for subscribers since before this time.
@@ -97,7 +118,14 @@ pub(crate) enum Op {
 impl Op {
     /// Whether plain updates must keep what it writes. To them, a cancel or an import is an edit too.
     pub fn is_edit(&self) -> bool {
-        matches!(self, Self::Modify(..) | Self::Edit(_) | Self::Cancel(_) | Self::Restore(_))
+        matches!(
+            self,
+            Self::Modify(..)
+                | Self::Edit(_)
+                | Self::Cancel(_)
+                | Self::Fail { .. }
+                | Self::Restore(_)
+        )
     }
 
     /// The events that it commits, if it holds them.

@@ -66,6 +66,9 @@ impl WriteContext {
         drop(displaced);
         if outcome.changed {
             self.feed.changed(&write.id, outcome.row(), write.op.segment());
+            if let Some(agent) = write.agent_to_alert(outcome.existed) {
+                self.feed.alert_outbox(agent, &write.id);
+            }
         }
     }
 }

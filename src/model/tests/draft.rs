@@ -8,6 +8,7 @@ use crate::model::delta::Change;
 use crate::model::draft::Rejection;
 use crate::model::log::Position;
 use crate::model::mutation::Log;
+use crate::model::reason::Reason;
 use crate::model::row::{ChangeRow, Payload};
 use crate::model::time::date_time;
 use crate::model::write::Progress;
@@ -276,7 +277,7 @@ fn each_way_of_closing_a_turn_gives_up_the_lease() {
     let with_status = |status| Task { status, ..task(Working) };
     let replied = Task { status: stamped(Completed, NOW), ..with_history(&["reply"]) };
     let (task_id, context_id) = (Some("t".to_owned()), Some("c".to_owned()));
-    let reason = Message { task_id, context_id, ..message("why") };
+    let reason = Message { task_id, context_id, ..Reason::Shutdown.message("m".to_owned()) };
     let failed = TaskStatus { message: Some(reason), ..stamped(Failed, NOW) };
     let table: [(fn(&mut Draft), _, _); 4] = [
         (
@@ -290,7 +291,7 @@ fn each_way_of_closing_a_turn_gives_up_the_lease() {
             Some(StreamResponse::Message(message("reply"))),
         ),
         (
-            |draft| draft.fail(message("why"), NOW).unwrap(),
+            |draft| draft.fail(Reason::Shutdown, "m".to_owned(), NOW).unwrap(),
             with_status(failed.clone()),
             Some(status_update("t", "c", &failed)),
         ),
@@ -317,7 +318,7 @@ fn a_task_over_its_limit_can_still_be_released_or_failed() {
     let draft = || Draft::new(view.row.clone(), content(&view).clone().into(), 1_000);
     assert!(draft().apply(status_event(InputRequired), NOW).is_err());
     draft().release(NOW).unwrap();
-    draft().fail(message("why"), NOW).unwrap();
+    draft().fail(Reason::Shutdown, "m".to_owned(), NOW).unwrap();
 }
 
 #[test]

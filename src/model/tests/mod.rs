@@ -5,6 +5,7 @@ mod cursor;
 mod delivery;
 mod draft;
 mod events;
+mod fate;
 mod limits;
 mod lost_reply;
 mod merge;
@@ -93,7 +94,7 @@ fn view_after(planned: Planned) -> TaskView {
 }
 
 /// The task at version 1, as an earlier write left it.
-fn stored(task: Task) -> TaskView {
+pub(crate) fn stored(task: Task) -> TaskView {
     let create = Write { write_id: OLD_WRITE, now: THEN, ..write(Op::Create(task.into())) };
     with_row(view_after(plan_write(&create, None, None)), |row| row.revision = OLD_REVISION)
 }
@@ -109,7 +110,7 @@ fn unread(view: TaskView) -> TaskView {
 }
 
 /// The task while a turn is open.
-fn running(task: Task) -> TaskView {
+pub(crate) fn running(task: Task) -> TaskView {
     with_row(stored(task), |row| row.lease_token = Some(TOKEN))
 }
 
@@ -117,15 +118,20 @@ fn draft_of(view: &TaskView) -> Draft {
     Draft::new(view.row.clone(), content(view).clone().into(), MAX_TASK_BYTES)
 }
 
-fn status_event(state: TaskState) -> StreamResponse {
+pub(crate) fn status_event(state: TaskState) -> StreamResponse {
     status_update("t", "c", &status(state))
 }
 
-fn content(view: &TaskView) -> &Task {
+pub(crate) fn chunk_event(text: &str) -> StreamResponse {
+    let update = json!({"taskId": "t", "contextId": "c", "artifact": artifact(text)});
+    StreamResponse::ArtifactUpdate(serde_json::from_value(update).unwrap())
+}
+
+pub(crate) fn content(view: &TaskView) -> &Task {
     &view.snapshot.as_ref().expect("a snapshot").task
 }
 
-fn task(state: TaskState) -> Task {
+pub(crate) fn task(state: TaskState) -> Task {
     let (id, context_id) = ("t".to_owned(), "c".to_owned());
     Task { id, context_id, status: status(state), artifacts: None, history: None, metadata: None }
 }
@@ -147,15 +153,15 @@ fn json_len(value: &impl serde::Serialize) -> i64 {
     serde_json::to_string(value).unwrap().len() as i64
 }
 
-fn status(state: TaskState) -> TaskStatus {
+pub(crate) fn status(state: TaskState) -> TaskStatus {
     TaskStatus { state, message: None, timestamp: None }
 }
 
-fn message(text: &str) -> Message {
+pub(crate) fn message(text: &str) -> Message {
     Message { message_id: "m".to_owned(), ..Message::new(Role::User, vec![Part::text(text)]) }
 }
 
-fn artifact(text: &str) -> Artifact {
+pub(crate) fn artifact(text: &str) -> Artifact {
     serde_json::from_value(json!({"artifactId": "a", "parts": [{"text": text}]})).unwrap()
 }
 

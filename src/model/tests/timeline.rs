@@ -1,5 +1,6 @@
 use super::*;
 use crate::model::timeline::Cause;
+use crate::model::write::Progress;
 
 #[test]
 fn a_commit_of_several_statuses_records_each_change() {
@@ -20,8 +21,8 @@ fn a_commit_of_several_statuses_records_each_change() {
         let view = running(task(Working));
         let mut draft = draft_of(&view);
         states.iter().for_each(|state| draft.apply(status_event(state.clone()), NOW).unwrap());
-        cause.into_iter().for_each(|cause| draft.blame(cause));
-        let advance = write(Op::Advance(draft.take_progress(NEW_WRITE, NOW).unwrap().into()));
+        let progress = Progress { cause, ..draft.take_progress(NEW_WRITE, NOW).unwrap() };
+        let advance = write(Op::Advance(progress.into()));
         let write = Write { keep_timeline: true, ..advance };
         let mutation = mutation(plan_write(&write, Some(&view), None));
         let entries = mutation.related().unwrap().timeline.iter();

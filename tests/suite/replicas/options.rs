@@ -7,15 +7,15 @@ use a2a::error_code::*;
 use a2a::*;
 use a2a_server::{
     DefaultRequestHandler, HttpPushSender, InMemoryPushConfigStore, InMemoryTaskStore,
-    PushConfigStore, RequestHandler, ServiceParams,
+    RequestHandler, ServiceParams,
 };
 use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use serde_json::{Value, json};
 
 use super::receiver::{Receiver, local_sender};
 use crate::support::agent::Scripted;
-use crate::support::wire::{Events, answer, next, say, state_of};
+use crate::support::wire::{answer, next, say, state_of};
 use crate::support::*;
 
 on_both!(
@@ -25,42 +25,34 @@ on_both!(
     a_required_extension_must_be_activated,
     input_modes_refuse_other_media_types,
     the_extended_card_is_served,
-    a_config_store_without_a_sender_keeps_the_sdks_address_guard,
     a_webhook_hears_each_event_in_order,
     a_failing_webhook_fails_no_task_by_default,
-    fail_on_error_stops_a_turn_where_the_sdk_does,
-    fail_on_error_reports_a_cancel_that_was_not_heard,
-    the_sql_push_store_works_through_configure,
+    a_push_store_from_configure_is_refused,
 );
 
-/// How push notifications are set up. Each way admits a message along a path of its own.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Push {
     Off,
-    Builder,
-    Configure,
+    On,
 }
 
-const WITH_PUSH: [Push; 2] = [Push::Builder, Push::Configure];
-const SETUPS: [Push; 3] = [Push::Off, Push::Builder, Push::Configure];
+const SETUPS: [Push; 2] = [Push::Off, Push::On];
 
 /// The SDK's handler and ours, with the same options.
 fn handlers(
     store: &SqlTaskStore,
     push: Push,
-    fail_on_error: bool,
     configure: impl Fn(DefaultRequestHandler) -> DefaultRequestHandler + Send + 'static,
 ) -> [Box<dyn RequestHandler>; 2] {
     let with_push = move |sdk: DefaultRequestHandler| {
-        let sender = HttpPushSender::new(Some(local_sender(fail_on_error)));
+        let sender = HttpPushSender::new(Some(local_sender()));
         sdk.with_push_notifications(InMemoryPushConfigStore::new(), sender)
     };
     let sdk = configure(DefaultRequestHandler::new(Scripted, InMemoryTaskStore::new()));
     let ours = ReplicaHandler::builder(Scripted, store.clone()).configure(configure);
     let (sdk, ours) = match push {
         Push::Off => (sdk, ours),
-        Push::Builder => (with_push(sdk), ours.push_notifications(local_sender(fail_on_error))),
-        Push::Configure => (with_push(sdk), ours.configure(with_push)),
+        Push::On => (with_push(sdk), ours.push_notifications(local_sender())),
     };
     [Box::new(sdk), Box::new(ours.build())]
 }
@@ -156,7 +148,7 @@ async fn the_authorizer_is_asked_once_with_the_sdks_arguments(db: &Db) {
             Ok(())
         };
         let mut seen = Vec::new();
-        for handler in handlers(&store, push, false, move |it| it.with_authorizer(record.clone())) {
+        for handler in handlers(&store, push, move |it| it.with_authorizer(record.clone())) {
             let (id, refusals) = ask_everything(&*handler, &params).await;
             let calls = std::mem::take(&mut *calls.lock().unwrap()).into_iter();
             let calls =
@@ -172,7 +164,7 @@ async fn an_authorizers_refusal_stores_nothing(db: &Db) {
     let store = db.store().await;
     let refuse = |_: &ServiceParams, _: Option<&str>| Err(A2AError::invalid_request("refused"));
     for push in SETUPS {
-        let both = handlers(&store, push, false, move |sdk| sdk.with_authorizer(refuse));
+        let both = handlers(&store, push, move |sdk| sdk.with_authorizer(refuse));
         let refusals = refusals(&both, &Default::default()).await;
         assert_eq!(Vec::from_iter(refusals.values().map(|it| &it.1)), ["refused"; REQUESTS]);
     }
@@ -187,7 +179,7 @@ async fn capabilities_refuse_what_they_do_not_declare(db: &Db) {
     let (store, params) = (db.store().await, ServiceParams::default());
     for push in SETUPS {
         let declared = declaring(json!({"streaming": false, "extendedAgentCard": false}));
-        let refused = refusals(&handlers(&store, push, false, declared), &params).await;
+        let refused = refusals(&handlers(&store, push, declared), &params).await;
         assert_eq!(
             refused_with(&refused, UNSUPPORTED_OPERATION),
             [
@@ -203,7 +195,7 @@ async fn capabilities_refuse_what_they_do_not_declare(db: &Db) {
         assert_eq!(unsupported.is_empty(), push != Push::Off);
 
         let declared = declaring(json!({"pushNotifications": false}));
-        let refused = refusals(&handlers(&store, push, false, declared), &params).await;
+        let refused = refusals(&handlers(&store, push, declared), &params).await;
         assert_eq!(
             refused_with(&refused, PUSH_NOTIFICATION_NOT_SUPPORTED),
             [
@@ -223,7 +215,7 @@ async fn a_required_extension_must_be_activated(db: &Db) {
     let store = db.store().await;
     for push in SETUPS {
         let declared = declaring(json!({"extensions": [{"uri": "urn:needed", "required": true}]}));
-        let both = handlers(&store, push, false, declared);
+        let both = handlers(&store, push, declared);
         for (activated, refused) in [("urn:other", REQUESTS), ("urn:other, urn:needed", 0)] {
             let refusals = refusals(&both, &header("a2a-extensions", activated)).await;
             assert_eq!(refused_with(&refusals, EXTENSION_SUPPORT_REQUIRED).len(), refused);
@@ -236,8 +228,7 @@ async fn input_modes_refuse_other_media_types(db: &Db) {
     for push in SETUPS {
         let text_only =
             |sdk: DefaultRequestHandler| sdk.with_default_input_modes(["text/plain".to_owned()]);
-        let refusals =
-            refusals(&handlers(&store, push, false, text_only), &Default::default()).await;
+        let refusals = refusals(&handlers(&store, push, text_only), &Default::default()).await;
         let refused = refused_with(&refusals, CONTENT_TYPE_NOT_SUPPORTED);
         assert_eq!(refused, ["send an image", "stream an image"]);
     }
@@ -269,18 +260,6 @@ async fn the_extended_card_is_served(db: &Db) {
     }
 }
 
-async fn a_config_store_without_a_sender_keeps_the_sdks_address_guard(db: &Db) {
-    let (store, webhook) = (db.store().await, Receiver::start(None).await);
-    let install =
-        |sdk: DefaultRequestHandler| sdk.with_push_config_store(InMemoryPushConfigStore::new());
-    for handler in handlers(&store, Push::Off, false, install) {
-        let sent = send(&*handler, &Default::default(), with_config(say("done"), &webhook)).await;
-        assert_eq!(code(sent), INVALID_PARAMS);
-    }
-    assert_eq!(webhook.take(), []);
-    assert_eq!(all_tasks(&store).await[0].status.state, TaskState::Failed);
-}
-
 /// An event's state, or its chunk's text.
 fn gist(event: &StreamResponse) -> String {
     match event {
@@ -302,115 +281,49 @@ async fn heard_until(webhook: &Receiver, last: &str) -> Vec<String> {
 
 async fn a_webhook_hears_each_event_in_order(db: &Db) {
     let (store, params) = (db.store().await, ServiceParams::default());
-    for push in WITH_PUSH {
-        for handler in handlers(&store, push, false, |sdk| sdk) {
-            let webhook = Receiver::start(None).await;
-            let first = with_config(say("burst=2 ask"), &webhook);
-            let id = send(&*handler, &params, first).await.unwrap().id;
-            let heard = heard_until(&webhook, "InputRequired").await;
-            assert_eq!(heard, ["Working", "1", "2", "InputRequired"], "{push:?}");
+    for handler in handlers(&store, Push::On, |sdk| sdk) {
+        let webhook = Receiver::start(None).await;
+        let first = with_config(say("burst=2 ask"), &webhook);
+        let id = send(&*handler, &params, first).await.unwrap().id;
+        let heard = heard_until(&webhook, "InputRequired").await;
+        assert_eq!(heard, ["Working", "1", "2", "InputRequired"]);
 
-            let mut events =
-                handler.send_streaming_message(&params, answer(&id, "hang")).await.unwrap();
-            next(&mut events).await;
-            handler.cancel_task(&params, from_json(json!({"id": id}))).await.unwrap();
-            assert_eq!(
-                heard_until(&webhook, "Canceled").await,
-                ["Working", "Canceled"],
-                "{push:?}"
-            );
-        }
+        let mut events =
+            handler.send_streaming_message(&params, answer(&id, "hang")).await.unwrap();
+        next(&mut events).await;
+        handler.cancel_task(&params, from_json(json!({"id": id}))).await.unwrap();
+        assert_eq!(heard_until(&webhook, "Canceled").await, ["Working", "Canceled"],);
     }
 }
 
 async fn a_failing_webhook_fails_no_task_by_default(db: &Db) {
     let store = db.store().await;
-    for push in WITH_PUSH {
-        let [_, ours] = handlers(&store, push, false, |sdk| sdk);
-        let webhook = Receiver::start(Some("taskId")).await;
-        let task =
-            send(&*ours, &Default::default(), with_config(say("burst=2"), &webhook)).await.unwrap();
-        assert_eq!((task.chunks(), &task.status.state), (vec!["1", "2"], &TaskState::Completed));
-        heard_until(&webhook, "Working").await;
-    }
+    let [_, ours] = handlers(&store, Push::On, |sdk| sdk);
+    let webhook = Receiver::start(Some("taskId")).await;
+    let task =
+        send(&*ours, &Default::default(), with_config(say("burst=2"), &webhook)).await.unwrap();
+    assert_eq!((task.chunks(), &task.status.state), (vec!["1", "2"], &TaskState::Completed));
+    heard_until(&webhook, "Working").await;
 }
 
-/// Each event's gist, or an error's code.
-async fn gists(events: Events) -> Vec<String> {
-    let gist =
-        |item: Result<_, A2AError>| item.map_or_else(|it| it.code.to_string(), |it| gist(&it));
-    soon(events.map(gist).collect()).await
-}
-
-async fn fail_on_error_stops_a_turn_where_the_sdk_does(db: &Db) {
-    use TaskState::*;
+async fn a_push_store_from_configure_is_refused(db: &Db) {
     let (store, params) = (db.store().await, ServiceParams::default());
-    let all = ["Working", "1", "2", "3", "Completed"];
-    for push in WITH_PUSH {
-        let both = handlers(&store, push, true, |sdk| sdk);
-        for (refused, index, state) in
-            [("WORKING", 0, Failed), (r#""text":"2""#, 2, Failed), ("COMPLETED", 4, Completed)]
-        {
-            for (handler, is_streaming) in both.iter().flat_map(|it| [(it, false), (it, true)]) {
-                let what = format!("{push:?}, {refused}, streaming: {is_streaming}");
-                let webhook = Receiver::start(Some(refused)).await;
-                let id = send(&**handler, &params, say("ask")).await.unwrap().id;
-                let request = with_config(answer(&id, "burst=3"), &webhook);
-                if is_streaming {
-                    let events = handler.send_streaming_message(&params, request).await.unwrap();
-                    assert_eq!(
-                        gists(events).await,
-                        [&all[..index], &["-32603"]].concat(),
-                        "{what}"
-                    );
-                } else {
-                    assert_eq!(
-                        code(send(&**handler, &params, request).await),
-                        INTERNAL_ERROR,
-                        "{what}"
-                    );
-                }
-
-                let task = handler.get_task(&params, from_json(json!({"id": id}))).await.unwrap();
-                assert_eq!(
-                    (task.chunks().len(), &task.status.state),
-                    (index.min(3), &state),
-                    "{what}"
-                );
-                let mut expected = all[..=index].to_vec();
-                expected.extend((state == Failed).then_some("Failed"));
-                let mut heard = heard_until(&webhook, &format!("{state:?}")).await;
-                // Unlike the SDK, the outbox sends the refused event again.
-                heard.dedup_by(|a, b| push == Push::Builder && a == b);
-                assert_eq!(heard, expected, "{what}");
-            }
-        }
+    let builder = || ReplicaHandler::builder(Scripted, store.clone());
+    let (configs, sender) = (store.push_configs(), HttpPushSender::new(Some(local_sender())));
+    let in_memory =
+        |sdk: DefaultRequestHandler| sdk.with_push_config_store(InMemoryPushConfigStore::new());
+    for builder in [
+        builder().configure(in_memory),
+        builder().configure(|sdk| sdk.with_push_notifications(configs, sender)),
+        builder().configure(in_memory).push_notifications(local_sender()),
+    ] {
+        let handler = builder.build();
+        assert_mentions(handler.health().await.unwrap_err(), "`push_notifications`");
+        let mut refusals = ask_everything(&handler, &params).await.1;
+        refusals.retain(|_, (_, text)| !text.contains("`push_notifications`"));
+        // The others are served. They name a task that does not exist, and a card that is not set.
+        assert_eq!(Vec::from_iter(refusals.into_keys()), ["cancel", "card", "get", "subscribe"]);
     }
-}
-
-async fn fail_on_error_reports_a_cancel_that_was_not_heard(db: &Db) {
-    let (store, params) = (db.store().await, ServiceParams::default());
-    for push in WITH_PUSH {
-        for handler in handlers(&store, push, true, |sdk| sdk) {
-            let webhook = Receiver::start(Some("CANCELED")).await;
-            let id = send(&*handler, &params, with_config(say("ask"), &webhook)).await.unwrap().id;
-            let canceled = handler.cancel_task(&params, from_json(json!({"id": id}))).await;
-            assert_eq!(code(canceled), INTERNAL_ERROR, "{push:?}");
-            let task = handler.get_task(&params, from_json(json!({"id": id}))).await.unwrap();
-            assert_eq!(task.status.state, TaskState::Canceled);
-        }
-    }
-}
-
-/// Unlike the SDK's in-memory store, this one refuses a config whose task is not stored yet.
-async fn the_sql_push_store_works_through_configure(db: &Db) {
-    let (store, webhook) = (db.store().await, Receiver::start(None).await);
-    let (configs, sender) = (store.push_configs(), HttpPushSender::new(Some(local_sender(false))));
-    let handler = ReplicaHandler::builder(Scripted, store.clone())
-        .configure(|sdk| sdk.with_push_notifications(configs, sender))
-        .build();
-    let request = with_config(say("burst=100"), &webhook);
-    let task = send(&handler, &Default::default(), request).await.unwrap();
-    assert_eq!((task.chunks().len(), heard_until(&webhook, "Completed").await.len()), (100, 102));
-    assert_eq!(store.push_configs().list(&task.id).await.unwrap(), [webhook.config(&task.id)]);
+    db.assert_no_task_rows().await;
+    builder().configure(|sdk| sdk).build().health().await.unwrap();
 }

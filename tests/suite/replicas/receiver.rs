@@ -40,6 +40,6 @@ impl Receiver {
 }
 
 /// The settings of a sender that may call loopback.
-pub fn local_sender(fail_on_error: bool) -> HttpPushSenderConfig {
-    HttpPushSenderConfig { fail_on_error, validate_urls: false, ..Default::default() }
+pub fn local_sender() -> HttpPushSenderConfig {
+    HttpPushSenderConfig { validate_urls: false, ..Default::default() }
 }

@@ -8,7 +8,7 @@ mod handover;
 mod puppet;
 mod queue;
 mod run_transactions;
-mod server;
+pub mod server;
 mod shop;
 mod within;
 mod witness;

@@ -3,6 +3,7 @@
 mod backlog;
 mod configs;
 mod endings;
+mod fail_on_error;
 mod locks;
 mod options;
 pub mod receiver;

@@ -1,9 +1,7 @@
-//! `status_only`, the bounds on requests in flight, and `fail_on_error`.
+//! `status_only`, and the bounds on requests in flight.
 
 use std::time::Duration;
 
-use a2a::TaskState;
-use a2a::error_code::INTERNAL_ERROR;
 use futures::future::join_all;
 
 use super::receiver::Behaviour::*;
@@ -17,15 +15,7 @@ on_both!(
     a_long_overdue_delivery_is_found_while_another_host_is_busy,
     all_hosts_get_no_more_than_the_bound_and_a_new_one_finds_room,
     a_sender_reads_no_event_until_it_has_a_slot,
-    fail_on_error_makes_the_run_wait_for_each_delivery,
-    fail_on_error_fails_the_run_and_what_was_missed_stays_owed,
-    fail_on_error_repeats_nothing_when_a_cancel_cuts_the_run_short,
 );
-
-async fn strict(db: &Db) -> Server {
-    let sender = HttpPushSenderConfig { fail_on_error: true, ..unguarded() };
-    Server::built(db, |it| it.push_notifications(sender)).await
-}
 
 /// Runs `count` tasks, and waits until a sender holds each one's delivery.
 async fn run_tasks(db: &Db, server: &Server, hook: &Receiver, count: usize) {
@@ -119,38 +109,4 @@ async fn a_sender_reads_no_event_until_it_has_a_slot(db: &Db) {
     hook.set(Up);
     until_all_delivered(db).await;
     assert_eq!(hook.payloads().len(), 12);
-}
-
-async fn fail_on_error_makes_the_run_wait_for_each_delivery(db: &Db) {
-    let (server, hook) = (strict(db).await, Receiver::start(Slow(100)));
-    let mut events = server.client.sdk.send_streaming_message(&hook.with("burst=3")).await.unwrap();
-    for (seen, expected) in whole_run(3).split(' ').enumerate() {
-        assert_eq!(summary(&next(&mut events).await), expected);
-        assert!(hook.payloads().len() > seen, "the client saw {expected} before the receiver");
-    }
-    until_all_delivered(db).await;
-    assert_eq!(hook.heard(), whole_run(3));
-}
-
-async fn fail_on_error_fails_the_run_and_what_was_missed_stays_owed(db: &Db) {
-    let (server, hook) = (strict(db).await, Receiver::start(Down));
-    let error = server.client.send(hook.with("burst=3")).await.unwrap_err();
-    assert!(error.code == INTERNAL_ERROR && !error.message.contains("secret"), "{error}");
-    let id = all_tasks(&server.store).await.remove(0).id;
-    assert_eq!(server.client.wait_for_state(&id, TaskState::Failed).await.chunks(), [""; 0]);
-
-    hook.set(Up);
-    until_all_delivered(db).await;
-    assert_eq!(hook.heard(), "working failed");
-}
-
-async fn fail_on_error_repeats_nothing_when_a_cancel_cuts_the_run_short(db: &Db) {
-    let (server, hook) = (strict(db).await, Receiver::start(Holding));
-    let _events = server.client.sdk.send_streaming_message(&hook.with("hang")).await.unwrap();
-    hook.until_requests(1).await;
-    server.store.cancel(&all_tasks(&server.store).await[0].id).await.unwrap();
-    eventually("the run has stopped", async || db.rows_in("a2a_runs").await == 0).await;
-    hook.set(Up);
-    until_all_delivered(db).await;
-    assert_eq!((hook.heard().as_str(), hook.requests()), ("working canceled", 2));
 }

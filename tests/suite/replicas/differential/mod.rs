@@ -1,5 +1,5 @@
-//! The same requests and agent scripts go to the SDK's handler and to ours. All that a client, the
-//! executor or a webhook can see must be equal, but for each [`Difference`].
+//! The same requests and agent scripts go to the SDK's handler and to ours. All that a client or
+//! the executor can see must be equal, but for each [`Difference`].
 //!
 //! `cases` generates them, `puppet` is the agent, and `side` plays a case on one handler.
 
@@ -16,7 +16,7 @@ use crate::support::*;
 
 on_both!(
     the_handler_answers_as_the_sdks_does,
-    a_push_store_from_configure_hears_what_it_does_in_the_sdk,
+    with_push_notifications_on_it_answers_as_the_sdks_does,
     each_listed_difference_is_real,
 );
 
@@ -73,8 +73,8 @@ impl Difference {
 }
 
 async fn assert_equal(sdk: &Side, ours: &Side, case: &[Step]) {
-    let expected = sdk.play(case, &DIFFERENCES, &[]).await;
-    let actual = ours.play(case, &DIFFERENCES, &expected).await;
+    let expected = sdk.play(case, &DIFFERENCES).await;
+    let actual = ours.play(case, &DIFFERENCES).await;
     for (expected, actual) in expected.iter().zip(&actual) {
         assert!(expected == actual, "\n SDK: {expected}\nours: {actual}");
     }
@@ -92,8 +92,8 @@ async fn the_handler_answers_as_the_sdks_does(db: &Db) {
     compare(db, Push::Off, 100, cases::case(0.05)).await;
 }
 
-async fn a_push_store_from_configure_hears_what_it_does_in_the_sdk(db: &Db) {
-    compare(db, Push::InMemory, 40, cases::case(0.7)).await;
+async fn with_push_notifications_on_it_answers_as_the_sdks_does(db: &Db) {
+    compare(db, Push::On, 40, cases::case(0.7)).await;
 }
 
 async fn each_listed_difference_is_real(db: &Db) {
@@ -103,8 +103,8 @@ async fn each_listed_difference_is_real(db: &Db) {
         assert_equal(&sdk, &ours, &case).await;
         let others = Vec::from_iter(DIFFERENCES.into_iter().filter(|it| *it != difference));
         assert_ne!(
-            sdk.play(&case, &others, &[]).await,
-            ours.play(&case, &others, &[]).await,
+            sdk.play(&case, &others).await,
+            ours.play(&case, &others).await,
             "{difference:?}"
         );
     }

@@ -26,17 +26,7 @@ use crate::support::*;
 #[derive(Clone, Copy)]
 pub enum Push {
     Off,
-    InMemory,
-}
-
-impl Push {
-    fn install(self, sdk: DefaultRequestHandler) -> DefaultRequestHandler {
-        let sender = || HttpPushSender::new(Some(local_sender(false)));
-        match self {
-            Self::Off => sdk,
-            Self::InMemory => sdk.with_push_notifications(InMemoryPushConfigStore::new(), sender()),
-        }
-    }
+    On,
 }
 
 pub struct Side {
@@ -54,34 +44,31 @@ enum Tasks {
 impl Side {
     pub async fn sdk(push: Push) -> Self {
         let (puppet, tasks) = (Puppet::default(), Arc::new(InMemoryTaskStore::new()));
-        let handler =
-            push.install(DefaultRequestHandler::new(puppet.clone(), Shared(tasks.clone())));
+        let mut handler = DefaultRequestHandler::new(puppet.clone(), Shared(tasks.clone()));
+        if let Push::On = push {
+            let sender = HttpPushSender::new(Some(local_sender()));
+            handler = handler.with_push_notifications(InMemoryPushConfigStore::new(), sender);
+        }
         let webhook = Receiver::start(None).await;
         Self { handler: Arc::new(handler), puppet, tasks: Tasks::Sdk(tasks), webhook }
     }
 
     pub async fn ours(push: Push, store: SqlTaskStore) -> Self {
         let puppet = Puppet::default();
-        let handler = ReplicaHandler::builder(puppet.clone(), store.clone());
-        let handler = handler.configure(move |sdk| push.install(sdk)).build();
+        let builder = ReplicaHandler::builder(puppet.clone(), store.clone());
+        let handler = match push {
+            Push::Off => builder.build(),
+            Push::On => builder.push_notifications(local_sender()).build(),
+        };
         let webhook = Receiver::start(None).await;
         Self { handler: Arc::new(handler), puppet, tasks: Tasks::Ours(store), webhook }
     }
 
     /// One line for each thing seen, without the ids and times that differ by chance.
-    ///
-    /// Ours calls a webhook after the commit that ends its turn, so it is given time to make as many
-    /// calls as the `model`'s lines have.
-    pub async fn play(
-        &self,
-        case: &[Step],
-        differences: &[Difference],
-        model: &[String],
-    ) -> Vec<String> {
+    pub async fn play(&self, case: &[Step], differences: &[Difference]) -> Vec<String> {
         *self.puppet.notes() = Default::default();
         let other_tasks = self.task_count().await;
-        let mut play =
-            Play { side: self, differences, model, open: None, other_tasks, seen: Vec::new() };
+        let mut play = Play { side: self, differences, open: None, other_tasks, seen: Vec::new() };
         for (n, step) in case.iter().enumerate() {
             play.step(n, step).await;
             play.look().await;
@@ -102,7 +89,6 @@ impl Side {
 struct Play<'a> {
     side: &'a Side,
     differences: &'a [Difference],
-    model: &'a [String],
     /// A turn whose agent has paused.
     open: Option<Turn>,
     /// How many stored tasks do not count as this case's.
@@ -148,7 +134,7 @@ impl Play<'_> {
     }
 
     async fn look(&mut self) {
-        let Side { handler, puppet, webhook, .. } = self.side;
+        let Side { handler, puppet, .. } = self.side;
         let request = from_json(json!({"id": self.id(Target::Current)}));
         let task = handler.get_task(&Default::default(), request).await;
         let task_count = self.side.task_count().await - self.other_tasks;
@@ -156,15 +142,6 @@ impl Play<'_> {
             json!({"agent": std::mem::take(&mut puppet.notes().seen)}),
             json!({"stored": shown(task), "taskCount": task_count}),
         ]);
-        let model = self.model.get(self.seen.len()).and_then(|it| it.parse::<Value>().ok());
-        let calls = model.and_then(|it| it["webhook"].as_array().map(Vec::len)).unwrap_or(0);
-        let heard = std::cell::RefCell::new(Vec::new());
-        let has_heard = async || {
-            heard.borrow_mut().extend(webhook.take());
-            heard.borrow().len() >= calls
-        };
-        eventually("the webhook is called", has_heard).await;
-        self.seen.push(json!({"webhook": heard}));
     }
 
     async fn send(&mut self, n: usize, request: &Request) {
@@ -304,12 +281,8 @@ fn shown(result: Result<impl Serialize, A2AError>) -> Value {
     }
 }
 
-/// Drops the times that were read from the clock, and the id of a failure's message. The SDK makes
-/// up another id for the webhooks of a push store from `configure`, if a bare reply came first.
-fn steady(mut value: Value) -> Value {
-    if value["parts"][0]["text"] == "Internal error" {
-        value["messageId"].take();
-    }
+/// Drops the times that were read from the clock.
+fn steady(value: Value) -> Value {
     let field = |(key, value): (String, Value)| match value.as_str() {
         Some(text) if key == "timestamp" && time(text) != time(SCRIPTED_TIME) => {
             (key, json!("now"))

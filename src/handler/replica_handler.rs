@@ -1,0 +1,349 @@
+//! The handler that an A2A server is given, and the builder that holds its settings. `methods.rs` has
+//! what it does with each request.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use a2a::A2AError;
+use a2a_server::{AgentExecutor, DefaultRequestHandler, HttpPushSenderConfig, ServiceParams};
+use futures::FutureExt;
+use futures::future::ready;
+use gethostname::gethostname;
+
+use super::background::Background;
+use super::copies::Copies;
+use super::gate::{Configure, Gate};
+use super::owners::{OwnerOf, Owners};
+use crate::engine::clock::random_id;
+use crate::options::LONGEST_WAIT;
+use crate::runs::{DurableAgent, Identity, Plain, ResumeOptions, RunOptions, Runs};
+use crate::webhooks::{Outbox, Sender, SentBy, WebhookOptions};
+use crate::{Result, SqlTaskStore};
+
+const MOST_RUNS: usize = 1_000_000;
+
+/// A request handler that runs an agent durably, on any number of replicas that share a database.
+///
+/// It answers as the SDK's `DefaultRequestHandler` does. In addition, a message that was accepted is
+/// never lost, clients can subscribe and cancel on any replica, and the tasks of a replica that dies
+/// are recovered. [The manual](crate::manual::replicas) has the guarantees.
+///
+/// ```
+/// # use a2a::{A2AError, StreamResponse};
+/// # use a2a_server::{AgentExecutor, ExecutorContext};
+/// # use futures::stream::{BoxStream, StreamExt, empty};
+/// # struct MyAgent;
+/// # impl AgentExecutor for MyAgent {
+/// #     fn execute(&self, _: ExecutorContext) -> BoxStream<'static, Result<StreamResponse, A2AError>> { empty().boxed() }
+/// #     fn cancel(&self, _: ExecutorContext) -> BoxStream<'static, Result<StreamResponse, A2AError>> { empty().boxed() }
+/// # }
+/// # fn user_of(_token: &str) -> Option<String> { None }
+/// # #[tokio::main] async fn main() -> a2a_sql_store::Result<()> {
+/// use std::{sync::Arc, time::Duration};
+/// use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
+///
+/// let store = SqlTaskStore::connect("sqlite::memory:").await?;
+/// let handler = ReplicaHandler::builder(MyAgent, store)
+///     .push_notifications(Default::default())
+///     .owners(|params, _tenant| {
+///         let token = params.get("authorization").and_then(|values| values.first());
+///         token.and_then(|token| user_of(token)).ok_or_else(|| A2AError::invalid_request("unknown token"))
+///     })
+///     .configure(|sdk| sdk.with_default_input_modes(["text/plain".to_owned()]))
+///     .build();
+/// let handler = Arc::new(handler);
+/// let routes = a2a_server::jsonrpc::jsonrpc_router(handler.clone());
+/// // Serve the routes, and then:
+/// handler.shutdown(Duration::from_secs(20)).await;
+/// # Ok(()) }
+/// ```
+pub struct ReplicaHandler {
+    pub(super) identity: Arc<Identity>,
+    pub(super) owners: Owners,
+    pub(super) gate: Gate,
+    pub(super) copies: Option<Copies>,
+    pub(super) background: Background,
+}
+
+impl ReplicaHandler {
+    /// A handler with a 30 s lease, no owners and no push notifications.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn new(executor: impl AgentExecutor, store: SqlTaskStore) -> Self {
+        Self::builder(executor, store).build()
+    }
+
+    /// Starts a handler with other settings.
+    pub fn builder(executor: impl AgentExecutor, store: SqlTaskStore) -> ReplicaHandlerBuilder {
+        ReplicaHandlerBuilder::new(Plain(executor), store)
+    }
+
+    /// Starts a handler for an agent that checkpoints, with [resuming](ReplicaHandlerBuilder::resume) on.
+    pub fn durable_builder(agent: impl DurableAgent, store: SqlTaskStore) -> ReplicaHandlerBuilder {
+        ReplicaHandlerBuilder::new(agent, store).resume(ResumeOptions::new())
+    }
+
+    /// Refuses new messages, and gives running turns `drain` to finish. The rest are handed over to
+    /// other replicas if they can be resumed, and fail if not. Then it ends every open stream with an
+    /// error, so that the HTTP server can stop.
+    ///
+    /// Other requests are still served, and the store stays open.
+    pub async fn shutdown(&self, drain: Duration) {
+        self.background.shutdown(drain.min(LONGEST_WAIT)).await;
+    }
+
+    /// Whether [`Self::shutdown`] has been called. A readiness probe should fail from then on.
+    pub fn is_draining(&self) -> bool {
+        self.background.runs.shutdown.draining.is_cancelled()
+    }
+
+    /// [`SqlTaskStore::health`], and whether this handler was built with settings that it can honour.
+    ///
+    /// # Errors
+    ///
+    /// Whatever stands in the way.
+    pub async fn health(&self) -> Result<()> {
+        self.gate.check_setup()?;
+        self.owners.store.health().await
+    }
+}
+
+impl fmt::Debug for ReplicaHandler {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("ReplicaHandler")
+            .field("store", &self.owners.store)
+            .field("lease", &self.identity.lease_period)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Builds a [`ReplicaHandler`].
+#[must_use]
+pub struct ReplicaHandlerBuilder {
+    agent: Arc<dyn DurableAgent>,
+    runs: RunOptions,
+    store: SqlTaskStore,
+    lease_period: Duration,
+    owner_of: Option<Box<OwnerOf>>,
+    agent_name: Arc<str>,
+    replica_name: Option<String>,
+    push: Option<HttpPushSenderConfig>,
+    webhooks: WebhookOptions,
+    configure: Vec<Box<Configure>>,
+}
+
+impl ReplicaHandlerBuilder {
+    fn new(agent: impl DurableAgent, store: SqlTaskStore) -> Self {
+        Self {
+            agent: Arc::new(agent),
+            runs: RunOptions::default(),
+            store,
+            lease_period: Duration::from_secs(30),
+            owner_of: None,
+            agent_name: "".into(),
+            replica_name: None,
+            push: None,
+            webhooks: WebhookOptions::new(),
+            configure: Vec::new(),
+        }
+    }
+
+    /// How long a replica may go unheard before its running tasks are recovered. Default: 30 s.
+    /// At least 100 ms.
+    ///
+    /// It does not limit how long an agent runs. Give every replica the same value.
+    pub fn lease(mut self, period: Duration) -> Self {
+        self.lease_period = period.clamp(Duration::from_millis(100), LONGEST_WAIT);
+        self
+    }
+
+    /// Scopes every request to an owner, found from its service parameters and tenant. An error
+    /// refuses the request.
+    ///
+    /// Another owner's task, or one without an owner, then looks exactly like a missing one. The
+    /// executor gets the task's owner as the name of its context's `user`.
+    pub fn owners(
+        mut self,
+        owner_of: impl Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.owner_of =
+            Some(Box::new(move |params, tenant| ready(owner_of(params, tenant)).boxed()));
+        self
+    }
+
+    /// As [`Self::owners`], for a function that must wait, such as for a token's row in a database.
+    /// It is called once for each request.
+    ///
+    /// ```
+    /// # use a2a::A2AError;
+    /// # use a2a_sql_store::ReplicaHandlerBuilder;
+    /// # async fn user_of(_token: Option<&String>) -> Option<String> { None }
+    /// # fn with_owners(builder: ReplicaHandlerBuilder) -> ReplicaHandlerBuilder {
+    /// builder.owners_async(|params, _tenant| async move {
+    ///     let token = params.get("authorization").and_then(|values| values.first());
+    ///     user_of(token).await.ok_or_else(|| A2AError::invalid_request("unknown token"))
+    /// })
+    /// # }
+    /// ```
+    pub fn owners_async<F>(
+        mut self,
+        owner_of: impl Fn(ServiceParams, Option<String>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<String, A2AError>> + Send + 'static,
+    {
+        self.owner_of = Some(Box::new(move |params, tenant| {
+            owner_of(params.clone(), tenant.map(String::from)).boxed()
+        }));
+        self
+    }
+
+    /// Names the agent, so that several can share a database. Default: the empty name.
+    ///
+    /// A replica resumes runs, enforces deadlines, delivers webhooks and recognises repeated
+    /// messages only for its own name. The name is cut to 256 characters.
+    pub fn agent_name(mut self, name: &str) -> Self {
+        self.agent_name = storable(name).into();
+        self
+    }
+
+    /// Names this replica for operators. Default: the host's name and the process id, as `web-1:42`.
+    ///
+    /// The name need not be unique, and is cut to 256 characters.
+    pub fn replica_name(mut self, name: &str) -> Self {
+        self.replica_name = Some(name.to_owned());
+        self
+    }
+
+    /// Turns on push notifications. Their configs are kept in the store, and each gets its task's
+    /// events in order and at least once, without holding up the run.
+    ///
+    /// With `fail_on_error`, a delivery that fails also fails its task, if that has not ended.
+    /// [The manual](crate::manual::webhooks) has the guarantees.
+    pub fn push_notifications(mut self, sender: HttpPushSenderConfig) -> Self {
+        self.push = Some(sender);
+        self
+    }
+
+    /// How [push notifications](Self::push_notifications) are delivered.
+    pub fn webhooks(mut self, options: WebhookOptions) -> Self {
+        self.webhooks = options;
+        self
+    }
+
+    /// Runs a message once however often it is sent within a day, on whichever replicas.
+    ///
+    /// A copy has the same `messageId`, `taskId`, owner and tenant, and gets what the first gets.
+    /// With other content it is refused. An id under 16 bytes is never taken for a copy.
+    pub fn deduplicate(self) -> Self {
+        self.deduplicate_for(Duration::from_secs(24 * 60 * 60))
+    }
+
+    /// As [`Self::deduplicate`], for another time than a day.
+    pub fn deduplicate_for(mut self, time: Duration) -> Self {
+        self.runs.deduplicate_for = Some(time.min(LONGEST_WAIT));
+        self
+    }
+
+    /// Lets a turn go on at another replica when its own dies or shuts down, from its last
+    /// checkpoint. `None` turns that off, and such a task fails.
+    ///
+    /// It is on for a [`DurableAgent`], and off for an `AgentExecutor`, which has no checkpoints and
+    /// would start its turn again. [The manual](crate::manual::resuming) says what may repeat.
+    pub fn resume(mut self, options: impl Into<Option<ResumeOptions>>) -> Self {
+        self.runs.resume = options.into();
+        self
+    }
+
+    /// How many agents this replica runs at once, from 1 to 1,000,000. Default: any number.
+    ///
+    /// Further messages are stored, show SUBMITTED and start in order: here or, with
+    /// [resuming](Self::resume), on any replica that has room.
+    pub fn max_runs(mut self, runs: usize) -> Self {
+        self.runs.max_runs = Some(runs.clamp(1, MOST_RUNS));
+        self
+    }
+
+    /// How many messages may wait under [`Self::max_runs`]: on this replica or, with resuming, for
+    /// the whole agent. Further ones are refused, and not stored. Default: 1,000. At most 1,000,000.
+    pub fn max_queued(mut self, messages: usize) -> Self {
+        self.runs.max_queued = messages.min(MOST_RUNS);
+        self
+    }
+
+    /// Fails a task whose turn has not ended this long after its agent first started, crashes and
+    /// hand-overs included. The agent is stopped as by a cancel. Default: no limit.
+    pub fn run_for(mut self, time: Duration) -> Self {
+        self.runs.run_for = Some(time.min(LONGEST_WAIT));
+        self
+    }
+
+    /// Fails a task that its agent has left in INPUT_REQUIRED or AUTH_REQUIRED for this long. The
+    /// agent is stopped as by a cancel. Default: no limit.
+    pub fn await_input_for(mut self, time: Duration) -> Self {
+        self.runs.await_input_for = Some(time.min(LONGEST_WAIT));
+        self
+    }
+
+    /// Sets any other option of the SDK's handler, such as its capabilities or an authorizer.
+    ///
+    /// Set push notifications with [`Self::push_notifications`]. A push store that is installed
+    /// here would lose webhooks at every deploy, so it is refused: every send fails, and so does
+    /// [`ReplicaHandler::health`].
+    pub fn configure(
+        mut self,
+        configure: impl FnOnce(DefaultRequestHandler) -> DefaultRequestHandler + Send + 'static,
+    ) -> Self {
+        self.configure.push(Box::new(configure));
+        self
+    }
+
+    /// Builds the handler, and starts renewing leases and recovering orphaned tasks.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn build(self) -> ReplicaHandler {
+        let Self { store, owner_of, .. } = self;
+        let process = || format!("{}:{}", gethostname().to_string_lossy(), std::process::id());
+        let identity = Arc::new(Identity {
+            id: random_id(),
+            name: storable(&self.replica_name.unwrap_or_else(process)).into(),
+            agent_name: self.agent_name,
+            lease_period: self.lease_period,
+            has_webhooks: self.push.is_some(),
+        });
+        let Identity { name, agent_name, lease_period, has_webhooks, .. } = &*identity;
+        let gate = Gate::new(self.configure, *has_webhooks);
+        let copies = self.runs.deduplicate_for.map(|time| Copies::new(agent_name.clone(), time));
+        let outbox = self.push.map(|config| {
+            let sending = SentBy::Replica { name: name.clone(), lease_period: *lease_period };
+            Outbox::start(Sender::new(store.clone(), &config, self.webhooks, sending), agent_name)
+        });
+        let runs = Runs::start(self.agent, &store, &identity, self.runs);
+        let (owners, background) = (Owners { store, owner_of }, Background::new(runs, outbox));
+        ReplicaHandler { identity, owners, gate, copies, background }
+    }
+}
+
+/// Postgres cannot store NUL in text.
+fn storable(name: &str) -> String {
+    name.replace('\0', "\u{fffd}").chars().take(256).collect()
+}
+
+impl fmt::Debug for ReplicaHandlerBuilder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("ReplicaHandlerBuilder")
+            .field("store", &self.store)
+            .field("lease", &self.lease_period)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,185 @@
+//! What a message's sender and a task's subscribers get.
+//!
+//! All of it is read from the task's log. So clients see only what is committed, any replica can
+//! serve them, and a slow client never holds up the agent.
+
+use a2a::{
+    A2AError, SendMessageConfiguration, SendMessageResponse, StreamResponse, Task, TaskState,
+};
+use futures::future::OptionFuture;
+use futures::{StreamExt, stream};
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::follower::Follower;
+use crate::model::event::{is_last_event, status_of};
+use crate::runs::{Events, FailureWatch};
+use crate::{SqlTaskStore, TaskQuery};
+
+pub(super) struct Reply {
+    /// Scoped to the client.
+    pub store: SqlTaskStore,
+    pub follower: Follower,
+    /// An event to give before those of the log, such as a snapshot.
+    pub first: Option<StreamResponse>,
+    pub until: Until,
+    /// Set for a sender whose run is on this replica.
+    pub failure: Option<FailureWatch>,
+    /// Cancelled when a shutdown ends all streams.
+    pub stopped: CancellationToken,
+}
+
+/// How long a reply goes on.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Until {
+    /// For a repeated message whose turn is already over.
+    FirstEvent,
+    /// For a sender.
+    TurnEnds,
+    /// For a subscriber.
+    TaskEnds,
+}
+
+impl Reply {
+    pub fn into_stream(self, history_length: Option<i32>) -> Events {
+        let events = stream::try_unfold(Some(Box::new(self)), move |reply| async move {
+            let Some(mut reply) = reply else {
+                return Ok(None);
+            };
+            Ok(reply.next().await?.map(|event| {
+                let reply = (!is_last_event(&event)).then_some(reply);
+                match event {
+                    StreamResponse::Task(task) => {
+                        (StreamResponse::Task(trimmed(task, history_length)), reply)
+                    }
+                    event => (event, reply),
+                }
+            }))
+        });
+        events.boxed()
+    }
+
+    /// The one response to a blocking send.
+    pub async fn into_response(
+        mut self,
+        configuration: Option<&SendMessageConfiguration>,
+    ) -> Result<SendMessageResponse, A2AError> {
+        let returns_at_once = configuration.is_some_and(|it| it.return_immediately == Some(true));
+        let mut response = None;
+        while let Some(event) = self.next().await? {
+            let is_final;
+            (response, is_final) = blocking_response(event, returns_at_once);
+            if is_final {
+                break;
+            }
+        }
+        let id = self.follower.task_id();
+        let task = match response {
+            Some(SendMessageResponse::Task(task)) => task,
+            Some(message) => return Ok(message),
+            None => self.store.peek(id).await?.ok_or_else(|| A2AError::task_not_found(id))?,
+        };
+        Ok(SendMessageResponse::Task(trimmed(task, configuration.and_then(|it| it.history_length))))
+    }
+
+    async fn next(&mut self) -> Result<Option<StreamResponse>, A2AError> {
+        if self.first.is_some() || self.until == Until::FirstEvent {
+            return Ok(self.first.take());
+        }
+        let is_sender = self.until == Until::TurnEnds;
+        loop {
+            // This is read before the log, so that the events from before a shutdown are all given.
+            let has_stopped = self.stopped.is_cancelled();
+            match self.follower.try_next().await {
+                Ok(Some(entry)) => {
+                    // Waiting for the run to end means that the task has failed when the sender hears.
+                    if let Some(failure) = &mut self.failure
+                        && failure.hides(entry.position.version)
+                    {
+                        return Err(failure.error().await);
+                    }
+                    // An entry without an event marks the end of a turn.
+                    if entry.event.is_some() || is_sender {
+                        return Ok(entry.event);
+                    }
+                }
+                Ok(None) if is_sender && !self.follower.is_leased() => return Ok(None),
+                Ok(None) if has_stopped => return Err(cut_short(self.follower.task_id())),
+                Ok(None) => tokio::select! {
+                    biased;
+                    () = self.follower.arrival() => {}
+                    // The run may have ended without being able to write its failure.
+                    Some(error) = OptionFuture::from(self.failure.as_mut().map(FailureWatch::error)) => {
+                        return Err(error);
+                    }
+                    () = self.stopped.cancelled() => {}
+                },
+                // A run waits out a database outage, so its sender does too.
+                Err(error) if error.is_transient() && is_sender && !self.stopped.is_cancelled() => {
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+/// What a blocking sender would get if `event` were the last of its turn, and whether it gets that
+/// now. `None` stands for the task as it is stored. These are the rules of the SDK's handler.
+fn blocking_response(
+    event: StreamResponse,
+    returns_at_once: bool,
+) -> (Option<SendMessageResponse>, bool) {
+    let needs_auth = status_of(&event).is_some_and(|it| it.state == TaskState::AuthRequired);
+    let is_last = is_last_event(&event);
+    match event {
+        StreamResponse::Message(message) => (Some(SendMessageResponse::Message(message)), true),
+        _ if returns_at_once || needs_auth => (None, true),
+        StreamResponse::Task(task) => (Some(SendMessageResponse::Task(task)), is_last),
+        _ => (None, is_last),
+    }
+}
+
+/// The task goes on elsewhere, so the client is told to subscribe. Sending again would run it twice.
+fn cut_short(id: &str) -> A2AError {
+    A2AError::internal(format!("The server is shutting down; subscribe to task {id} again"))
+}
+
+/// Cuts the task's history to the length that the client asked for.
+pub(super) fn trimmed(task: Task, history_length: Option<i32>) -> Task {
+    TaskQuery::new().sdk_history_length(history_length).trim(task)
+}
+
+#[cfg(test)]
+mod tests {
+    use a2a::TaskState::*;
+
+    use super::*;
+    use crate::model::tests::{message, status_event, task};
+
+    #[test]
+    fn a_blocking_sender_waits_for_an_ending_a_message_or_a_request_to_sign_in() {
+        let whole = |state| StreamResponse::Task(task(state));
+        let bare = || StreamResponse::Message(message("m"));
+        let table = [
+            (status_event(Working), false, "stored", false),
+            (status_event(InputRequired), false, "stored", false),
+            (status_event(AuthRequired), false, "stored", true),
+            (status_event(Completed), false, "stored", true),
+            (status_event(Working), true, "stored", true),
+            (whole(Working), false, "event", false),
+            (whole(Completed), false, "event", true),
+            (whole(AuthRequired), false, "stored", true),
+            (whole(Completed), true, "stored", true),
+            (bare(), false, "message", true),
+            (bare(), true, "message", true),
+        ];
+        for (case, (event, returns_at_once, source, is_final)) in table.into_iter().enumerate() {
+            let decided = blocking_response(event, returns_at_once);
+            let given = match decided.0 {
+                None => "stored",
+                Some(SendMessageResponse::Task(_)) => "event",
+                Some(SendMessageResponse::Message(_)) => "message",
+            };
+            assert_eq!((given, decided.1), (source, is_final), "case {case}");
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Why the handler, and not the agent, ended a task.
+
+use a2a::{Message, Part, Role};
+
+use super::timeline::Cause;
+
+/// The key in a status message's `metadata` that says why the handler failed a task.
+///
+/// | Value | Cause |
+/// |---|---|
+/// | `replica-lost` | The server that ran it stopped responding |
+/// | `shutdown` | The server that ran it shut down |
+/// | `too-many-attempts` | It was resumed as often as allowed, and never finished |
+/// | `run-deadline` | Its turn ran for longer than allowed |
+/// | `input-deadline` | It waited for input for longer than allowed |
+/// | `store-failed` | Its progress could not be stored, or read back |
+/// | `webhook-failed` | One of its webhooks failed, with `fail_on_error` on |
+///
+/// Later versions may add values. A task that its agent failed has none.
+pub const REASON_KEY: &str = "a2a-sql-store/reason";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Reason {
+    ReplicaLost,
+    Shutdown,
+    TooManyAttempts,
+    RunDeadline,
+    InputDeadline,
+    StoreFailed,
+    WebhookFailed,
+    /// As in the SDK, the task says nothing of the cause.
+    AgentError,
+}
+
+impl Reason {
+    fn cause_and_text(self) -> (Cause, &'static str) {
+        match self {
+            Self::ReplicaLost => {
+                (Cause::ReplicaLost, "The server that was running this task stopped responding.")
+            }
+            Self::Shutdown => (Cause::Shutdown, "The server that was running this task shut down."),
+            Self::TooManyAttempts => {
+                (Cause::TooManyAttempts, "The task was interrupted too many times.")
+            }
+            Self::RunDeadline => (Cause::RunDeadline, "The task ran for longer than is allowed."),
+            Self::InputDeadline => (Cause::InputDeadline, "The task waited too long for input."),
+            Self::StoreFailed => {
+                (Cause::StoreFailed, "The task stopped because its progress could not be stored.")
+            }
+            Self::WebhookFailed => {
+                (Cause::WebhookFailed, "A push notification could not be delivered.")
+            }
+            Self::AgentError => (Cause::AgentError, "Internal error"),
+        }
+    }
+
+    pub fn cause(self) -> Cause {
+        self.cause_and_text().0
+    }
+
+    /// The message of the FAILED status.
+    pub fn message(self, message_id: String) -> Message {
+        let (cause, text) = self.cause_and_text();
+        let code = (self != Self::AgentError).then_some(cause.name());
+        Message {
+            message_id,
+            context_id: None,
+            task_id: None,
+            role: Role::Agent,
+            parts: vec![Part::text(text)],
+            metadata: code.map(|code| [(REASON_KEY.to_owned(), code.into())].into()),
+            extensions: None,
+            reference_task_ids: None,
+        }
+    }
+}

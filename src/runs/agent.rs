@@ -1,0 +1,147 @@
+//! The trait of an agent that can checkpoint, and what such an agent is told of its run.
+
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use a2a::{A2AError, StreamResponse};
+use a2a_server::{AgentExecutor, ExecutorContext};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use serde::de::DeserializeOwned;
+
+use super::step::{Step, Steps};
+use super::transaction::{RunTransaction, TransactionOpener};
+use crate::db::Backend;
+
+pub(crate) type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
+
+/// An [`AgentExecutor`] whose stream can also save its own state, and go on from there on another
+/// replica. [The manual](crate::manual::resuming) says what is exactly once and what may repeat.
+///
+/// ```
+/// # use a2a::{A2AError, StreamResponse};
+/// # use a2a_server::ExecutorContext;
+/// # use futures::stream::BoxStream;
+/// # fn status(context: &ExecutorContext, state: a2a::TaskState) -> StreamResponse {
+/// #     let (task_id, context_id) = context.task_info();
+/// #     let status = a2a::TaskStatus { state, message: None, timestamp: None };
+/// #     StreamResponse::StatusUpdate(a2a::TaskStatusUpdateEvent { task_id, context_id, status, metadata: None })
+/// # }
+/// # async fn translate(context: &ExecutorContext, _page: u32) -> StreamResponse { status(context, a2a::TaskState::Working) }
+/// # fn completed(context: &ExecutorContext) -> StreamResponse { status(context, a2a::TaskState::Completed) }
+/// use a2a_sql_store::{DurableAgent, RunContext, Step};
+///
+/// struct Translator;
+///
+/// impl DurableAgent for Translator {
+///     fn execute(&self, context: ExecutorContext, run: RunContext) -> BoxStream<'static, Result<Step, A2AError>> {
+///         Box::pin(async_stream::try_stream! {
+///             let done: u32 = run.checkpoint()?.unwrap_or(0);
+///             for page in done + 1..=100 {
+///                 yield translate(&context, page).await.into();
+///                 yield Step::checkpoint(&page);
+///             }
+///             yield completed(&context).into();
+///         })
+///     }
+/// }
+/// ```
+pub trait DurableAgent: Send + Sync + 'static {
+    /// Runs a turn, or the rest of it. After a checkpoint, `context.stored_task` is the task as it
+    /// was there.
+    fn execute(
+        &self,
+        context: ExecutorContext,
+        run: RunContext,
+    ) -> BoxStream<'static, Result<Step, A2AError>>;
+
+    /// As [`AgentExecutor::cancel`]. The task is canceled, and its stream dropped, whatever this does.
+    fn cancel(
+        &self,
+        context: ExecutorContext,
+    ) -> BoxStream<'static, Result<StreamResponse, A2AError>> {
+        drop(context);
+        stream::empty().boxed()
+    }
+}
+
+/// Makes one of the SDK's executors a [`DurableAgent`] that never checkpoints.
+pub(crate) struct Plain<E>(pub E);
+
+impl<E: AgentExecutor> DurableAgent for Plain<E> {
+    fn execute(&self, context: ExecutorContext, _: RunContext) -> Steps {
+        self.0.execute(context).map_ok(Step::from).boxed()
+    }
+
+    fn cancel(&self, context: ExecutorContext) -> Events {
+        self.0.cancel(context)
+    }
+}
+
+/// The agent's steps. It is not called until they are first polled, and a panic becomes an error.
+pub(super) fn execute(
+    agent: Arc<dyn DurableAgent>,
+    context: ExecutorContext,
+    run: RunContext,
+) -> Steps {
+    let steps = stream::once(async move { agent.execute(context, run) }).flatten();
+    let steps = AssertUnwindSafe(steps).catch_unwind();
+    steps.map(|step| step.unwrap_or_else(|_| Err(panicked()))).boxed()
+}
+
+pub(super) fn panicked() -> A2AError {
+    A2AError::internal("the agent panicked")
+}
+
+/// What a [`DurableAgent`] knows of its run.
+#[derive(Clone)]
+pub struct RunContext {
+    pub(super) attempt: u32,
+    pub(super) checkpoint: Option<Arc<str>>,
+    pub(super) opener: TransactionOpener,
+}
+
+impl RunContext {
+    /// 1, and one more for each crash that has interrupted this turn. A hand-over does not count.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// The state that this turn was resumed from. `None` if it starts from its message.
+    ///
+    /// # Errors
+    ///
+    /// If the state does not fit `T`, as when an older version of the agent saved it.
+    pub fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
+        let state = self.checkpoint.as_deref().map(serde_json::from_str).transpose();
+        // serde's message could quote the state, which no client may see.
+        state.map_err(|_| A2AError::internal("the agent could not read its checkpoint"))
+    }
+
+    /// Starts a transaction that commits the application's SQL with the agent's events and state.
+    /// `pool` must be on the store's database and, on Postgres, have its schema in the `search_path`.
+    ///
+    /// It first waits until the events so far are committed, and for as long as an outage lasts.
+    /// Events that are yielded while it is open go into it, so dropping it takes them back too.
+    ///
+    /// Keep it short. On SQLite it holds the only write lock, so a write through the store, or on
+    /// another connection, would wait for it in vain. Postgres ends it if it idles for longer than
+    /// both the lease period and the store's attempt timeout.
+    ///
+    /// # Errors
+    ///
+    /// If the database refuses, `pool` is closed, or the run has a transaction open or has ended.
+    pub async fn begin<DB: Backend>(
+        &self,
+        pool: &sqlx::Pool<DB>,
+    ) -> Result<RunTransaction<DB>, A2AError> {
+        self.opener.begin(pool).await
+    }
+}
+
+impl fmt::Debug for RunContext {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("RunContext").field("attempt", &self.attempt).finish_non_exhaustive()
+    }
+}

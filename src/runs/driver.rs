@@ -1,0 +1,367 @@
+//! Drives one run: polls the agent, and commits what it yields until the turn ends.
+//!
+//! One commit is in flight at a time. After an artifact chunk the agent is polled again at once, so
+//! the chunks that arrive during a commit share the next one. After a status or a checkpoint, the
+//! agent waits until that step is committed.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use a2a::{A2AError, Message, Task, TaskState, TaskStatus};
+use futures::future::{BoxFuture, OptionFuture};
+use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use super::agent::{self, DurableAgent, RunContext};
+use super::cancel::Canceler;
+use super::commit::{Committed, Committer};
+use super::failure::FailureSender;
+use super::leases::{Lease, Leases, until_lost};
+use super::queue::QueuePlace;
+use super::recovery::Recovery;
+use super::request::RequestInfo;
+use super::sharing::{GrantRequest, Sharing};
+use super::step::{Step, Steps};
+use super::transaction::TransactionOpener;
+use super::turn_draft::{StepError, TurnDraft, TurnRules};
+use crate::engine::feed::Watcher;
+use crate::engine::metrics::{self, RunGauge};
+use crate::model::reason::Reason;
+use crate::model::row::TaskRow;
+use crate::model::run::{Phase, RunRow};
+use crate::{ConflictReason, Error, Result};
+
+/// An agent that always has a step ready is interrupted this often, so that its chunks go out.
+const TIME_SLICE: Duration = Duration::from_millis(2);
+
+/// How many times a run lets other tasks go first, in the hope of another chunk for the same commit.
+const MOST_YIELDS: usize = 32;
+
+/// What every driver of a replica works with.
+pub(super) struct DriverKit {
+    pub agent: Arc<dyn DurableAgent>,
+    pub rules: TurnRules,
+    pub leases: Arc<Leases>,
+    pub committer: Committer,
+    pub recovery: Arc<Recovery>,
+    pub canceler: Arc<Canceler>,
+}
+
+/// What one run starts from. Its lease is already committed.
+pub(super) struct RunStart {
+    pub lease: Lease,
+    pub place: QueuePlace,
+    /// It must have been made before the lease was committed, or it could miss a cancel.
+    pub watcher: Watcher,
+    pub run: RunRow,
+    pub stored: TaskRow,
+    pub task: Arc<Task>,
+    /// The status that the message found. `None` if the message made the task.
+    pub prior_status: Option<TaskStatus>,
+    pub message: Message,
+    pub info: RequestInfo,
+    /// The agent's `stored_task`.
+    pub shown_task: Option<Task>,
+    pub checkpoint: Option<String>,
+    /// `None` if the message's sender is not waiting on this run, as for a resumed one.
+    pub failure: Option<FailureSender>,
+}
+
+pub(super) struct RunDriver {
+    kit: Arc<DriverKit>,
+    lease: Lease,
+    /// The lease that the commit in flight moves the task to.
+    next_lease: Option<Lease>,
+    place: QueuePlace,
+    gauge: RunGauge,
+    info: RequestInfo,
+    steps: Steps,
+    grant_requests: mpsc::UnboundedReceiver<GrantRequest>,
+    turn: TurnDraft,
+    /// The task's row as last committed.
+    stored: TaskRow,
+    failure: Option<FailureSender>,
+}
+
+/// Why a run's loop has ended.
+enum Exit {
+    /// The end of the turn is committed.
+    Finished,
+    /// A deadline has failed the task, and the agent has yet to be told.
+    TimedOut,
+    /// The replica is shutting down, and another can resume the run.
+    HandOver,
+    /// Someone has ended, deleted or recovered the task.
+    LeaseLost,
+    /// What is in memory cannot be committed. The turn is recovered from what the database has.
+    Abandon(Reason, A2AError),
+}
+
+impl From<Error> for Exit {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Conflict { reason: ConflictReason::LeaseLost, .. } => Self::LeaseLost,
+            error => Self::Abandon(Reason::StoreFailed, error.into()),
+        }
+    }
+}
+
+impl RunDriver {
+    /// Starts the run in a Tokio task of its own.
+    pub fn spawn(kit: &Arc<DriverKit>, start: RunStart) {
+        let RunStart { stored, run, info, .. } = start;
+        let (requests, grant_requests) = mpsc::unbounded_channel();
+        let Committer { store, identity, .. } = &kit.committer;
+        let opener =
+            TransactionOpener { db: store.db().clone(), lease_ms: kit.rules.lease_ms, requests };
+        let checkpoint = start.checkpoint.map(Arc::from);
+        let run_context = RunContext { attempt: run.attempt as u32, checkpoint, opener };
+        let context = info.clone().into_context(&stored, Some(start.message), start.shown_task);
+        let driver = Box::new(Self {
+            kit: kit.clone(),
+            lease: start.lease,
+            next_lease: None,
+            place: start.place,
+            gauge: metrics::run(&identity.agent_name, run.phase),
+            info,
+            steps: agent::execute(kit.agent.clone(), context, run_context),
+            grant_requests,
+            turn: TurnDraft::new(kit.rules, stored.clone(), start.task, run, start.prior_status),
+            stored,
+            failure: start.failure,
+        });
+        tokio::spawn(driver.run(start.watcher));
+    }
+
+    async fn run(mut self: Box<Self>, watcher: Watcher) {
+        let (Ok(exit) | Err(exit)) = self.drive(watcher).await;
+        // Boxed, so that an open run does not carry the memory of this large future.
+        if let Err(error) = Box::pin(self.finish(exit)).await {
+            tracing::warn!(%error, "a run could not be closed, and is left to recovery");
+        }
+    }
+
+    /// Returns `Ok` once all that the agent has yielded is committed, and `Err` if it never will be.
+    async fn drive(&mut self, watcher: Watcher) -> Result<Exit, Exit> {
+        let (kit, id) = (self.kit.clone(), self.lease.task_id.clone());
+        let Committer { store, identity, stopping } = &kit.committer;
+        let mut lost = pin!(Some(until_lost(store.db(), watcher, &id, self.lease.token)));
+        let mut stopping = pin!(stopping.cancelled());
+        let mut commit: Option<BoxFuture<'_, Result<Committed>>> = None;
+        // Set when the run must leave as soon as its last steps are committed.
+        let mut exit = None;
+        loop {
+            if commit.is_none() {
+                if self.turn.needs_commit() {
+                    commit = Some(self.start_commit(&kit.committer)?);
+                } else if exit.is_some() || !self.turn.is_open() {
+                    return Ok(exit.unwrap_or(Exit::Finished));
+                } else {
+                    self.turn.lift_barrier();
+                }
+            }
+            let is_active = self.turn.is_open() && self.next_lease.is_none() && exit.is_none();
+            if !is_active {
+                // The commit in flight gives up this lease, which must not be taken for losing it.
+                // The future is dropped and not just ignored, since it may hold a connection.
+                lost.set(None);
+            }
+            let may_poll = is_active && self.turn.may_poll_agent();
+            let is_queued = self.turn.run().phase == Phase::Queued;
+            let deadline = self.turn.next_deadline().map(async |(at, reason)| {
+                sleep_until(at).await;
+                reason
+            });
+            tokio::select! {
+                biased;
+                Some(committed) = OptionFuture::from(commit.as_mut()) => {
+                    commit = None;
+                    self.note_commit(committed?);
+                    if let Some(lease) = self.next_lease.take() {
+                        let watcher = store.shared.feed.watch_hints(&id);
+                        lost.set(Some(until_lost(store.db(), watcher, &id, lease.token)));
+                        self.lease = lease;
+                    }
+                }
+                Some(error) = OptionFuture::from(lost.as_mut().as_pin_mut()) => return Err(error.into()),
+                () = &mut stopping, if is_active => exit = self.stop_for_shutdown()?,
+                Some(reason) = OptionFuture::from(deadline), if is_active => {
+                    self.fail(reason)?;
+                    exit = Some(Exit::TimedOut);
+                }
+                () = self.place.until_room(), if is_active && is_queued => {
+                    self.turn.leave_queue(identity.id, self.lease.token);
+                    self.gauge = metrics::run(&identity.agent_name, Phase::Running);
+                }
+                Some(request) = self.grant_requests.recv(), if is_active => self.turn.sharing.request(request),
+                step = self.steps.next(), if may_poll => self.gather(step, commit.is_none()).await?,
+            }
+        }
+    }
+
+    /// Takes `step`, and whatever else the agent has ready, so that they share a commit.
+    async fn gather(
+        &mut self,
+        mut step: Option<Result<Step, A2AError>>,
+        would_start_commit: bool,
+    ) -> Result<(), Exit> {
+        let mut started = Instant::now();
+        let mut yields_left = if would_start_commit { MOST_YIELDS } else { 0 };
+        loop {
+            self.take(step)?;
+            if !self.turn.may_poll_agent() {
+                return Ok(());
+            }
+            if started.elapsed() >= TIME_SLICE {
+                // This agent never waits, so other tasks, such as the one that commits, need a chance.
+                tokio::task::yield_now().await;
+                return Ok(());
+            }
+            let mut next = futures::poll!(self.steps.next());
+            // An agent that only yielded to the runtime will have its next chunk in a moment.
+            if next.is_pending() && yields_left > 0 {
+                let yielded = Instant::now();
+                tokio::task::yield_now().await;
+                (started, yields_left) = (started + yielded.elapsed(), yields_left - 1);
+                next = futures::poll!(self.steps.next());
+            }
+            match next {
+                Poll::Ready(next) => step = next,
+                Poll::Pending => return Ok(()),
+            }
+        }
+    }
+
+    /// `None` is the end of the agent's stream.
+    fn take(&mut self, step: Option<Result<Step, A2AError>>) -> Result<(), Exit> {
+        let Some(step) = step else {
+            self.drop_agent();
+            return Ok(self.turn.close()?);
+        };
+        let Err(error) = step.map_err(StepError::Refused).and_then(|step| self.turn.take(step))
+        else {
+            return Ok(());
+        };
+        let (StepError::Refused(cause) | StepError::DraftSpoiled(cause)) = &error;
+        tracing::error!(error = %cause, "a run failed");
+        match error {
+            StepError::DraftSpoiled(error) => Err(Exit::Abandon(Reason::AgentError, error)),
+            StepError::Refused(error) => {
+                self.tell_sender(self.turn.version() + 1, error);
+                Ok(self.fail(Reason::AgentError)?)
+            }
+        }
+    }
+
+    fn start_commit<'a>(
+        &mut self,
+        committer: &'a Committer,
+    ) -> Result<BoxFuture<'a, Result<Committed>>> {
+        let transaction = self.turn.sharing.take_transaction();
+        if !self.turn.is_open() {
+            // The client's next message may arrive as soon as this commit is visible, so the run's
+            // room is freed first. The agent goes before that, to keep within `max_runs`.
+            if !self.turn.has_bare_message() {
+                self.steps = stream::empty().boxed();
+            }
+            self.place = QueuePlace::default();
+        } else if transaction.is_some() {
+            // A commit with the application's SQL moves the lease to a new token. If a failover loses
+            // that commit, the run then loses its lease too. Otherwise it would write its events
+            // again from memory, without the SQL that belongs with them.
+            let lease = self.kit.leases.reserve(&self.lease.task_id);
+            self.turn.move_lease(lease.token);
+            self.next_lease = Some(lease);
+        }
+        let progress = self.turn.take_progress()?;
+        Ok(match transaction {
+            Some(transaction) => committer.commit_in(transaction, progress).boxed(),
+            None => committer.commit(self.stored.clone(), progress).boxed(),
+        })
+    }
+
+    fn note_commit(&mut self, committed: Committed) {
+        self.stored = match committed {
+            Committed::Yes(row) => {
+                self.turn.note_committed();
+                row
+            }
+            Committed::EarlierCommitsLost(row) => {
+                tracing::warn!(
+                    task_id = row.id,
+                    "the database lost commits of a run; writing them back"
+                );
+                self.turn.overwrite(&row);
+                row
+            }
+        };
+    }
+
+    fn stop_for_shutdown(&mut self) -> Result<Option<Exit>> {
+        self.drop_agent();
+        match self.turn.run() {
+            // The agent has asked its question, so ending the turn loses nothing.
+            RunRow { phase: Phase::Asked, .. } => self.turn.close()?,
+            RunRow { is_resumable: true, .. } => return Ok(Some(Exit::HandOver)),
+            _ => self.turn.fail(Reason::Shutdown)?,
+        }
+        Ok(None)
+    }
+
+    fn fail(&mut self, reason: Reason) -> Result<()> {
+        self.drop_agent();
+        self.turn.fail(reason)
+    }
+
+    /// Also rolls back the agent's transaction. On SQLite, that would block the run's last commit.
+    fn drop_agent(&mut self) {
+        (self.steps, self.turn.sharing) = (stream::empty().boxed(), Sharing::None);
+    }
+
+    fn tell_sender(&self, first_hidden_version: i64, error: A2AError) {
+        if let Some(failure) = &self.failure {
+            failure.send(first_hidden_version, error);
+        }
+    }
+
+    /// Does what is left after the loop.
+    async fn finish(mut self: Box<Self>, exit: Exit) -> Result<()> {
+        // The SDK polls an agent again after a bare message, so the code after that `yield` runs.
+        let polls_again = matches!(exit, Exit::Finished)
+            && self.turn.has_bare_message()
+            && self.stored.state == TaskState::Completed;
+        if !polls_again {
+            self.drop_agent();
+        }
+        // A turn that will be resumed has not failed, so its sender goes on waiting for events.
+        if let Exit::Abandon(reason, error) = &exit
+            && !(self.turn.run().is_resumable && *reason == Reason::StoreFailed)
+        {
+            self.tell_sender(self.stored.version + 1, error.clone());
+        } else {
+            self.failure = None;
+        }
+        let Self { kit, lease, next_lease, info, mut steps, stored, turn, .. } = *self;
+        // An agent that asks for a transaction from now on is refused, and does not wait for ever.
+        drop(self.grant_requests);
+        let id = &lease.task_id;
+        match exit {
+            Exit::Finished => _ = kit.committer.stopping.run_until_cancelled(steps.next()).await,
+            Exit::TimedOut => kit.canceler.tell_of_deadline(id, info).await?,
+            Exit::HandOver => {
+                kit.recovery.park(stored, turn.run().clone(), Reason::Shutdown).await?;
+            }
+            Exit::LeaseLost => kit.canceler.close_lost_run(id, lease.token, info).await?,
+            Exit::Abandon(reason, _) => {
+                // If a commit's reply was lost, the task may have either token.
+                for lease in [&lease].into_iter().chain(&next_lease) {
+                    kit.recovery.abandon(id, lease.token, reason).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

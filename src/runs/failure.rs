@@ -1,0 +1,65 @@
+//! Carries a run's error to the client that sent its message.
+//!
+//! That client reads its events from the task's log, like any subscriber. But the log has only a
+//! FAILED status, and the SDK's handler gives the sender the agent's own error. So the error takes
+//! this path, in memory.
+
+use a2a::A2AError;
+use tokio::sync::watch;
+
+/// The first version of the task that the sender must not see, and the error that it gets instead.
+type Failure = Option<(i64, A2AError)>;
+
+/// The run's end. The run drops it once it has written all that it will.
+pub(super) struct FailureSender(watch::Sender<Failure>);
+
+/// The client's end.
+pub(crate) struct FailureWatch(watch::Receiver<Failure>);
+
+pub(super) fn channel() -> (FailureSender, FailureWatch) {
+    let (sender, receiver) = watch::channel(None);
+    (FailureSender(sender), FailureWatch(receiver))
+}
+
+impl FailureSender {
+    /// Only the first error counts.
+    pub fn send(&self, version: i64, error: A2AError) {
+        self.0.send_modify(|failure| _ = failure.get_or_insert((version, error)));
+    }
+}
+
+impl FailureWatch {
+    /// Whether the sender gets the error in place of this version's event.
+    pub fn hides(&self, version: i64) -> bool {
+        self.0.borrow().as_ref().is_some_and(|(first_hidden, _)| *first_hidden <= version)
+    }
+
+    /// Waits for the run to end, and returns its error. It never returns if there is none.
+    pub async fn error(&mut self) -> A2AError {
+        while self.0.changed().await.is_ok() {}
+        let failure = self.0.borrow().clone();
+        match failure {
+            Some((_, error)) => error,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn the_first_error_hides_later_versions_and_is_given_once_the_run_has_ended() {
+        let (sender, mut watch) = channel();
+        assert!(!watch.hides(i64::MAX));
+        sender.send(5, A2AError::internal("first"));
+        sender.send(3, A2AError::internal("second"));
+        assert_eq!([4, 5, 6].map(|version| watch.hides(version)), [false, true, true]);
+        assert!(watch.error().now_or_never().is_none());
+        drop(sender);
+        assert_eq!(watch.error().now_or_never().unwrap().message, "first");
+    }
+}

@@ -1,0 +1,35 @@
+//! Who this replica is, as the database and other replicas see it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::SqlTaskStore;
+use crate::model::delivery::Announce;
+use crate::model::write::{Op, Write};
+
+pub(crate) struct Identity {
+    /// Random, so a restarted process is a new replica.
+    pub id: i64,
+    /// The name that operators see.
+    pub name: Arc<str>,
+    pub agent_name: Arc<str>,
+    /// How long this replica may go unheard before others recover its runs.
+    pub lease_period: Duration,
+    pub has_webhooks: bool,
+}
+
+impl Identity {
+    pub fn lease_ms(&self) -> i64 {
+        self.lease_period.as_millis() as i64
+    }
+
+    /// A write made by this replica. Its event is kept for subscribers and webhooks.
+    pub fn write(&self, store: &SqlTaskStore, id: &str, op: Op) -> Write {
+        let announce = match self.has_webhooks {
+            true => Announce::Register(self.agent_name.clone()),
+            false => Announce::Wake,
+        };
+        let replica = Some(self.name.clone());
+        Write { keep_events: true, announce, replica, ..store.write(id, op) }
+    }
+}

@@ -1,0 +1,63 @@
+//! Runs agents in the background of one replica.
+//!
+//! A *turn* is an agent's work on one message, and a *run* is a turn as a replica carries it out.
+//! A run holds its task's *lease*, which is the sole right to write that task. `docs/design.md`
+//! lists the other terms.
+//!
+//! ```text
+//! What users write
+//!   agent        the trait of an agent, and what it is told of its run
+//!   step         what an agent yields
+//!   transaction  the SQL transaction that an agent can commit with its events
+//!   options      the settings
+//!
+//! One run, from its message to its end
+//!   accept       stores a message and starts its run, or queues it
+//!   resume       starts a run that was parked in the database, from its checkpoint
+//!   driver       polls the agent, and commits what it yields
+//!   turn_draft   what the agent has yielded and the database does not have yet
+//!   sharing      the run's side of the agent's transaction
+//!   commit       writes a run's progress, through an outage if need be
+//!   failure      carries a run's error to the client that sent its message
+//!   cancel       cancels a task, and calls the agent's `cancel`
+//!   recovery     parks, closes or fails a turn that no run will finish
+//!
+//! What those use
+//!   identity, leases, queue, request, shutdown
+//!
+//! chores/        the background loops
+//! service        puts it all together, for the handler
+//! ```
+
+mod accept;
+mod agent;
+mod cancel;
+mod chores;
+mod commit;
+mod driver;
+mod failure;
+mod identity;
+mod leases;
+mod options;
+mod queue;
+mod recovery;
+mod request;
+mod resume;
+mod service;
+mod sharing;
+mod shutdown;
+mod step;
+mod transaction;
+mod turn_draft;
+
+pub(crate) use self::accept::{Accepted, NewTurn, already_ended};
+pub use self::agent::{DurableAgent, RunContext};
+pub(crate) use self::agent::{Events, Plain};
+pub(crate) use self::failure::FailureWatch;
+pub(crate) use self::identity::Identity;
+pub use self::options::ResumeOptions;
+pub(crate) use self::options::RunOptions;
+pub(crate) use self::request::{RequestInfo, SendRequest};
+pub(crate) use self::service::Runs;
+pub use self::step::Step;
+pub use self::transaction::RunTransaction;

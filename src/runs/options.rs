@@ -1,0 +1,75 @@
+//! The settings that decide how many runs start, how long they may take, and whether they resume.
+
+use std::time::Duration;
+
+/// What the handler's builder collects for runs. Its methods explain each field.
+#[derive(Clone)]
+pub(crate) struct RunOptions {
+    pub resume: Option<ResumeOptions>,
+    pub max_runs: Option<usize>,
+    pub max_queued: usize,
+    pub run_for: Option<Duration>,
+    pub await_input_for: Option<Duration>,
+    /// How long a message's receipt is kept. `None` if repeated messages are not looked for.
+    pub deduplicate_for: Option<Duration>,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        Self {
+            resume: None,
+            max_runs: None,
+            max_queued: 1000,
+            run_for: None,
+            await_input_for: None,
+            deduplicate_for: None,
+        }
+    }
+}
+
+/// How a [`ReplicaHandler`](crate::ReplicaHandler) resumes runs.
+///
+/// ```
+/// let options = a2a_sql_store::ResumeOptions::new().max_attempts(3).header("traceparent");
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
+pub struct ResumeOptions {
+    pub(super) max_attempts: u32,
+    pub(super) max_checkpoint_bytes: usize,
+    pub(super) headers: Vec<String>,
+}
+
+impl Default for ResumeOptions {
+    fn default() -> Self {
+        Self { max_attempts: 5, max_checkpoint_bytes: 4 << 20, headers: Vec::new() }
+    }
+}
+
+impl ResumeOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// After this many crashes in one turn, its task fails. Default: 5. At least 1.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.max_attempts = attempts.max(1);
+        self
+    }
+
+    /// The largest state that an agent may save, as JSON. Default: 4 MiB. At most 64 MiB.
+    pub fn max_checkpoint_bytes(mut self, bytes: usize) -> Self {
+        self.max_checkpoint_bytes = bytes.min(64 << 20);
+        self
+    }
+
+    /// Adds a header, in any letter case, to those that are stored until the turn ends. A run that
+    /// was queued or resumed gets no others. Default: none.
+    ///
+    /// They are encrypted if the store has keys, and may take 64 KiB in all.
+    pub fn header(mut self, name: impl Into<String>) -> Self {
+        self.headers.push(name.into());
+        self
+    }
+}

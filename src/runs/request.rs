@@ -1,0 +1,159 @@
+//! What an agent is told of the request that opened its turn, and how that request is stored so that
+//! another replica can tell its agent the same.
+
+use a2a::{Message, Task};
+use a2a_server::{ExecutorContext, ServiceParams, User};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::options::ResumeOptions;
+use crate::model::body::to_json;
+use crate::model::limits::Inspection;
+use crate::model::row::{Metadata, TaskRow};
+use crate::model::run::{Prior, StoredRequest};
+use crate::{Error, Result, SqlTaskStore};
+
+const MAX_HEADER_BYTES: usize = 64 << 10;
+
+/// The parts of a request that an agent sees besides its message.
+#[derive(Clone, Default)]
+pub(crate) struct RequestInfo {
+    /// The request's headers.
+    pub params: ServiceParams,
+    pub tenant: Option<String>,
+    pub metadata: Option<Metadata>,
+}
+
+impl RequestInfo {
+    pub(super) fn into_context(
+        self,
+        row: &TaskRow,
+        message: Option<Message>,
+        stored_task: Option<Task>,
+    ) -> ExecutorContext {
+        ExecutorContext {
+            message,
+            task_id: row.id.clone(),
+            stored_task,
+            context_id: row.context_id.clone(),
+            metadata: self.metadata,
+            user: row.owner.as_ref().map(User::authenticated),
+            service_params: self.params,
+            tenant: self.tenant,
+        }
+    }
+}
+
+/// A request that sends a message.
+pub(crate) struct SendRequest {
+    pub message: Message,
+    pub info: RequestInfo,
+    pub is_streaming: bool,
+}
+
+/// The stored form of a [`SendRequest`], without its headers. Later versions must still read it.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RequestJson {
+    message: Message,
+    metadata: Option<Metadata>,
+    tenant: Option<String>,
+    is_streaming: bool,
+}
+
+impl SendRequest {
+    /// Keeps only the headers that `options` names, and encrypts them if the store has keys.
+    pub(super) fn to_stored(
+        &self,
+        store: &SqlTaskStore,
+        task_id: &str,
+        options: &ResumeOptions,
+    ) -> Result<StoredRequest> {
+        let RequestInfo { mut params, tenant, metadata } = self.info.clone();
+        let mut inspection = Inspection::default();
+        inspection.task_metadata(metadata.as_ref())?;
+        inspection.history(std::slice::from_ref(&self.message))?;
+        params.retain(|name, _| options.headers.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        let (message, is_streaming) = (self.message.clone(), self.is_streaming);
+        let request = to_json(&RequestJson { message, metadata, tenant, is_streaming })?;
+        let (headers, shared) = (to_json(&params)?, &store.shared);
+        if request.len() > shared.options.max_task_bytes {
+            return Err(Error::Invalid("the request is larger than a task may be".to_owned()));
+        } else if headers.len() > MAX_HEADER_BYTES {
+            return Err(Error::Invalid("the headers to store are larger than 64 KiB".to_owned()));
+        }
+        let sealed = (!params.is_empty()).then(|| shared.vault.seal_headers(task_id, headers));
+        let (key_id, headers) = sealed.transpose()?.unzip();
+        Ok(StoredRequest { request, key_id: key_id.flatten(), headers, ..StoredRequest::default() })
+    }
+
+    pub(super) fn from_stored(
+        store: &SqlTaskStore,
+        task_id: &str,
+        stored: &StoredRequest,
+    ) -> Result<Self> {
+        let RequestJson { message, metadata, tenant, is_streaming } =
+            decode(task_id, "request", stored.request.as_bytes())?;
+        let params = match &stored.headers {
+            Some(sealed) => {
+                let key_id = stored.key_id.as_deref();
+                let json = store.shared.vault.open_headers(task_id, key_id, sealed)?;
+                decode(task_id, "headers", &json)?
+            }
+            None => ServiceParams::default(),
+        };
+        Ok(Self { message, info: RequestInfo { params, tenant, metadata }, is_streaming })
+    }
+}
+
+/// Decodes a part of a stored run. The error leaves out serde's message, which could quote a
+/// credential.
+pub(super) fn decode<T: DeserializeOwned>(task_id: &str, what: &str, json: &[u8]) -> Result<T> {
+    let damaged = |_| Error::corrupt(task_id, format_args!("its run's {what} does not decode"));
+    serde_json::from_slice(json).map_err(damaged)
+}
+
+/// The `stored_task` that an agent gets at the start of a turn, which must be what the SDK's handler
+/// would give it. `task` already holds the new message, and `prior` is `None` if that message made it.
+///
+/// For a blocking send the SDK shows the task with the new message, and for a streaming one without.
+pub(super) fn shown_at_start(
+    task: &Task,
+    prior: Option<&Prior>,
+    is_streaming: bool,
+) -> Option<Task> {
+    let Some(prior) = prior else {
+        return (!is_streaming).then(|| task.clone());
+    };
+    let mut task = Task { status: prior.status.clone(), ..task.clone() };
+    if is_streaming {
+        let kept = task.history.take().zip(prior.message_count);
+        task.history = kept.map(|(all, count)| all.into_iter().take(count as usize).collect());
+    }
+    Some(task)
+}
+
+#[cfg(test)]
+mod tests {
+    use a2a::TaskState::{InputRequired, Submitted};
+
+    use super::*;
+    use crate::model::tests::{message, status, task};
+
+    #[test]
+    fn an_agent_is_shown_the_task_as_the_sdk_shows_it() {
+        let task = Task { history: Some(vec![message("old"), message("new")]), ..task(Submitted) };
+        let asked = |message_count| Some(Prior { status: status(InputRequired), message_count });
+        for (prior, is_streaming, expected) in [
+            (None, false, Some((Submitted, Some(2)))),
+            (None, true, None),
+            (asked(Some(1)), false, Some((InputRequired, Some(2)))),
+            (asked(Some(1)), true, Some((InputRequired, Some(1)))),
+            (asked(None), true, Some((InputRequired, None))),
+        ] {
+            let shown = shown_at_start(&task, prior.as_ref(), is_streaming);
+            let shown = shown.map(|it| (it.status.state, it.history.map(|it| it.len())));
+            assert_eq!(shown, expected, "{prior:?}, streaming: {is_streaming}");
+        }
+    }
+}

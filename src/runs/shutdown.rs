@@ -1,0 +1,47 @@
+//! The three steps of a graceful shutdown, and the work that it waits for.
+
+use std::time::Duration;
+
+use a2a::A2AError;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// Each token is cancelled when its step begins.
+pub(crate) struct Shutdown {
+    /// Step 1: new messages are refused, and runs may finish.
+    pub draining: CancellationToken,
+    /// Step 2: the runs that are left hand over or fail.
+    pub stopping: CancellationToken,
+    /// Step 3: the clients' streams that are left end.
+    pub stopped: CancellationToken,
+    /// Tracks every run, and every call of the agent's `cancel`.
+    pub(super) work: TaskTracker,
+}
+
+impl Shutdown {
+    pub(super) fn new() -> Self {
+        let work = TaskTracker::new();
+        // A closed tracker still takes work. Closing only lets `wait` return whenever there is none.
+        work.close();
+        let (draining, stopping, stopped) = Default::default();
+        Self { draining, stopping, stopped, work }
+    }
+
+    /// Gives runs `drain` to finish, and the rest `grace` to stop. Returns when that grace ends, so
+    /// that the caller can use what is left of it.
+    pub async fn run(&self, drain: Duration, grace: Duration) -> Instant {
+        self.draining.cancel();
+        let _ = timeout(drain, self.work.wait()).await;
+        self.stopping.cancel();
+        let deadline = Instant::now() + grace;
+        let _ = timeout_at(deadline, self.work.wait()).await;
+        self.stopped.cancel();
+        deadline
+    }
+}
+
+/// What a client is told when a shutdown has refused or interrupted its request.
+pub(super) fn shutting_down() -> A2AError {
+    A2AError::internal("The server is shutting down; try again")
+}

@@ -1,0 +1,145 @@
+//! The SQL transaction that an agent begins on the application's pool, and commits together with its
+//! events and its checkpoint. `sharing.rs` has the run's side of it.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use a2a::A2AError;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use serde::Serialize;
+use tokio::sync::{mpsc, oneshot};
+
+use super::sharing::{AgentTransaction, Grant, GrantRequest};
+use super::step::{Step, StepKind};
+use crate::db::queries::tasks;
+use crate::db::{Backend, Backoff, Database, Dialect, PoolPermit, timed_out};
+use crate::model::body::to_json;
+use crate::model::write::{Outcome, Write};
+use crate::{Result, SqlTaskStore};
+
+/// A transaction from [`RunContext::begin`](crate::RunContext::begin). Run SQL on `&mut *transaction`,
+/// as with sqlx's own. Dropping it rolls back that SQL and the events yielded since it began.
+pub struct RunTransaction<DB: Backend> {
+    transaction: sqlx::Transaction<'static, DB>,
+    grant: Grant,
+    /// On SQLite, this keeps the store's own commits waiting in line and not on the file's lock.
+    write_permit: Option<PoolPermit>,
+}
+
+impl<DB: Backend> RunTransaction<DB> {
+    /// The step that commits the SQL, the events and `state` together, if the run still holds its
+    /// task. `state` is a [checkpoint](Step::checkpoint).
+    ///
+    /// If the commit fails, the agent is stopped. Its turn is resumed from the last checkpoint that
+    /// the database has, which counts as an attempt. With resuming off, its task fails.
+    pub fn commit(self, state: &impl Serialize) -> Step {
+        Step(StepKind::Commit(Box::new(self), to_json(state)))
+    }
+}
+
+impl<DB: Backend> Deref for RunTransaction<DB> {
+    type Target = DB::Connection;
+
+    fn deref(&self) -> &Self::Target {
+        &self.transaction
+    }
+}
+
+impl<DB: Backend> DerefMut for RunTransaction<DB> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.transaction
+    }
+}
+
+impl<DB: Backend> fmt::Debug for RunTransaction<DB> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("RunTransaction").finish_non_exhaustive()
+    }
+}
+
+impl<DB: Backend> AgentTransaction for RunTransaction<DB> {
+    fn grant(&self) -> &Grant {
+        &self.grant
+    }
+
+    fn commit_with<'a>(
+        self: Box<Self>,
+        store: &'a SqlTaskStore,
+        write: &'a Write,
+    ) -> BoxFuture<'a, Result<Outcome>> {
+        let Self { mut transaction, write_permit, .. } = *self;
+        let (db, writer) = (store.db(), &store.shared.writer);
+        let commit = async move {
+            let idle_limit_ms = db.settings.idle_in_transaction_ms();
+            tasks::become_writer(DB::lend(&mut transaction).0, Some(idle_limit_ms)).await?;
+            let outcome = writer.apply_on(DB::lend(&mut transaction).0, write).await?;
+            let started = tokio::time::Instant::now();
+            transaction.commit().await.map_err(DB::failed)?;
+            drop(write_permit);
+            db.confirm_commit(started).await?;
+            writer.publish(write, &outcome);
+            Ok(outcome)
+        };
+        in_time(db, store.traced("update", commit)).boxed()
+    }
+}
+
+/// Begins transactions for one run.
+#[derive(Clone)]
+pub(super) struct TransactionOpener {
+    pub db: Arc<Database>,
+    pub lease_ms: i64,
+    /// Goes to the run's driver.
+    pub requests: mpsc::UnboundedSender<GrantRequest>,
+}
+
+impl TransactionOpener {
+    pub async fn begin<DB: Backend>(
+        &self,
+        pool: &sqlx::Pool<DB>,
+    ) -> Result<RunTransaction<DB>, A2AError> {
+        let (request, granted) = oneshot::channel();
+        let _ = self.requests.send(request);
+        let refused = |_| A2AError::internal("the run has a transaction open, or has ended");
+        let grant = granted.await.map_err(refused)?;
+        // An outage must not fail the task, so this keeps trying while the run lives.
+        let mut backoff = Backoff::default();
+        loop {
+            match in_time(&self.db, self.try_begin(pool, grant.clone())).await {
+                Err(error) if error.is_transient() && !self.requests.is_closed() => {
+                    tracing::warn!(%error, "an agent's transaction could not begin; trying again");
+                    tokio::time::sleep_until(backoff.next()).await;
+                }
+                begun => return Ok(begun?),
+            }
+        }
+    }
+
+    async fn try_begin<DB: Backend>(
+        &self,
+        pool: &sqlx::Pool<DB>,
+        grant: Grant,
+    ) -> Result<RunTransaction<DB>> {
+        if self.db.dialect() == Dialect::Sqlite {
+            // Wait for a free connection first. Holding the write permit while the application's
+            // pool is used up would stop all of the store's commits.
+            drop(pool.acquire().await.map_err(DB::failed)?);
+        }
+        let write_permit = self.db.write_permit().await?;
+        let mut transaction = pool.begin_with(DB::BEGIN).await.map_err(DB::failed)?;
+        // If this process freezes, Postgres ends the transaction after this long. Its locks would
+        // otherwise hold up the replica that resumes the run.
+        let idle_limit_ms = self.lease_ms.max(self.db.settings.idle_in_transaction_ms());
+        let idle_limit_ms = idle_limit_ms.min(i32::MAX.into());
+        tasks::become_writer(DB::lend(&mut transaction).0, Some(idle_limit_ms)).await?;
+        Ok(RunTransaction { transaction, grant, write_permit })
+    }
+}
+
+async fn in_time<T>(db: &Database, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let limit = db.settings.timeout;
+    let ended = tokio::time::timeout(limit, work).await;
+    ended.unwrap_or_else(|_| Err(timed_out(limit, None).into()))
+}

@@ -1,0 +1,311 @@
+//! A running turn in memory: what its agent has yielded, and what of that must still be committed.
+//!
+//! This file decides what each step means. It does no I/O: the driver polls the agent, passes each
+//! step to [`TurnDraft::take`], and commits what [`TurnDraft::take_progress`] returns.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use a2a::{A2AError, StreamResponse, Task, TaskState, TaskStatus};
+use tokio::time::Instant;
+
+use super::sharing::{AgentTransaction, Sharing};
+use super::step::{Step, StepKind};
+use crate::engine::clock::{now, random_id};
+use crate::model::body::to_json;
+use crate::model::draft::Draft;
+use crate::model::event::status_of;
+use crate::model::mutation::Content;
+use crate::model::reason::Reason;
+use crate::model::receipt::ReceiptEdit;
+use crate::model::row::TaskRow;
+use crate::model::run::{CheckpointEdit, Phase, RunEdit, RunRow};
+use crate::model::state::is_interrupted;
+use crate::model::write::Progress;
+use crate::{Error, Result};
+
+/// The agent is not polled while its uncommitted events take this much memory.
+const WINDOW_BYTES: usize = 256 << 10;
+
+/// The settings that bear on a turn.
+#[derive(Clone, Copy)]
+pub(super) struct TurnRules {
+    pub max_task_bytes: usize,
+    /// `None` with resuming off, where checkpoints are ignored.
+    pub max_checkpoint_bytes: Option<usize>,
+    pub run_for: Option<Duration>,
+    pub await_input_for: Option<Duration>,
+    pub lease_ms: i64,
+    pub has_receipts: bool,
+}
+
+pub(super) struct TurnDraft {
+    rules: TurnRules,
+    draft: Draft,
+    /// The run's row, as the next commit will leave it.
+    run: RunRow,
+    /// The phase that was last sent to the database. `None` makes the next commit write the run's row.
+    written_phase: Option<Phase>,
+    output: Output,
+    /// An answer that has to queue shows as SUBMITTED. This is the status from before that, which
+    /// comes back if the agent ends its stream without giving one.
+    hidden_status: Option<TaskStatus>,
+    /// The agent's latest state, until it is committed.
+    checkpoint: Option<String>,
+    /// Whether the commit in flight holds `checkpoint`.
+    is_checkpoint_in_flight: bool,
+    /// Set after a status or a checkpoint. The agent is not polled until that step is committed.
+    at_barrier: bool,
+    run_deadline: Option<Instant>,
+    input_deadline: Option<Instant>,
+    pub sharing: Sharing,
+}
+
+/// What the agent has emitted so far. A2A allows one bare message or a task's events, but not both.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Output {
+    Nothing { is_new_task: bool },
+    TaskEvents,
+    BareMessage,
+}
+
+/// Why a step could not be taken.
+#[derive(Debug)]
+pub(super) enum StepError {
+    /// The draft is as it was before the step.
+    Refused(A2AError),
+    /// The draft may hold events of a transaction that will not commit, so it must never be written.
+    DraftSpoiled(A2AError),
+}
+
+impl TurnDraft {
+    /// `prior_status` is the status that the turn's message found. It is `None` for a new task.
+    pub fn new(
+        rules: TurnRules,
+        stored: TaskRow,
+        task: Arc<Task>,
+        run: RunRow,
+        prior_status: Option<TaskStatus>,
+    ) -> Self {
+        // A resumed turn may already have asked a question of its own, before its checkpoint.
+        let has_asked =
+            is_interrupted(&task.status.state) && prior_status.as_ref() != Some(&task.status);
+        let input_wait = rules.await_input_for.filter(|_| has_asked);
+        Self {
+            rules,
+            written_phase: Some(run.phase),
+            output: Output::Nothing { is_new_task: prior_status.is_none() },
+            hidden_status: prior_status.filter(|prior| {
+                stored.state == TaskState::Submitted && prior.state != TaskState::Submitted
+            }),
+            checkpoint: None,
+            is_checkpoint_in_flight: false,
+            at_barrier: false,
+            run_deadline: run.deadline_in_ms.map(after_ms),
+            input_deadline: input_wait.map(|wait| Instant::now() + wait),
+            sharing: Sharing::None,
+            draft: Draft::new(stored, task, rules.max_task_bytes),
+            run,
+        }
+    }
+
+    pub fn run(&self) -> &RunRow {
+        &self.run
+    }
+
+    pub fn version(&self) -> i64 {
+        self.draft.version()
+    }
+
+    /// False once the turn has ended in memory, even if that is not committed yet.
+    pub fn is_open(&self) -> bool {
+        self.draft.is_leased()
+    }
+
+    pub fn has_bare_message(&self) -> bool {
+        self.output == Output::BareMessage
+    }
+
+    pub fn may_poll_agent(&self) -> bool {
+        self.is_open()
+            && !self.at_barrier
+            && self.run.phase != Phase::Queued
+            && !matches!(self.sharing, Sharing::Wanted(_))
+            && self.draft.unsaved_weight() < WINDOW_BYTES
+    }
+
+    pub fn next_deadline(&self) -> Option<(Instant, Reason)> {
+        let run = self.run_deadline.map(|at| (at, Reason::RunDeadline));
+        let input = self.input_deadline.map(|at| (at, Reason::InputDeadline));
+        run.into_iter().chain(input).min_by_key(|(at, _)| *at)
+    }
+
+    /// Starts a turn that has waited on this replica for room.
+    pub fn leave_queue(&mut self, replica_id: i64, token: i64) {
+        self.run = self.run.clone().started(replica_id, token, self.rules.run_for);
+        self.run_deadline = self.run.deadline_in_ms.map(after_ms);
+        self.at_barrier = true;
+    }
+
+    pub fn take(&mut self, Step(step): Step) -> Result<(), StepError> {
+        let taken = match (step, self.sharing.held_events()) {
+            (StepKind::Event(event), None) => self.apply(event),
+            (StepKind::Event(event), Some(held)) => {
+                held.push(event, self.rules.max_task_bytes).map_err(Into::into)
+            }
+            (StepKind::Checkpoint(state), None) => self.set_checkpoint(state),
+            // The transaction's commit will bring a later state.
+            (StepKind::Checkpoint(_), Some(_)) => Ok(()),
+            (StepKind::Commit(transaction, state), _) => {
+                return self.take_transaction(transaction, state).map_err(StepError::DraftSpoiled);
+            }
+        };
+        taken.map_err(StepError::Refused)
+    }
+
+    fn apply(&mut self, event: StreamResponse) -> Result<(), A2AError> {
+        let state = status_of(&event).map(|status| status.state.clone());
+        let is_message = matches!(event, StreamResponse::Message(_));
+        match (self.output, event) {
+            (Output::BareMessage, _) | (Output::TaskEvents, StreamResponse::Message(_)) => {
+                return Err(A2AError::invalid_agent_response());
+            }
+            // The client gets only the message and never hears of the task, so it is completed here.
+            (Output::Nothing { is_new_task: true }, StreamResponse::Message(reply)) => {
+                self.draft.complete_with(reply, now())?;
+            }
+            (_, event) => self.draft.apply(event, now())?,
+        }
+        self.output = if is_message { Output::BareMessage } else { Output::TaskEvents };
+        self.at_barrier = state.is_some();
+        if let Some(state) = state {
+            self.hidden_status = None;
+            let is_asking = state == TaskState::InputRequired;
+            self.run.phase = if is_asking { Phase::Asked } else { Phase::Running };
+            let wait = self.rules.await_input_for.filter(|_| is_interrupted(&state));
+            self.input_deadline =
+                wait.map(|wait| self.input_deadline.unwrap_or(Instant::now() + wait));
+        }
+        Ok(())
+    }
+
+    fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), A2AError> {
+        let Some(limit) = self.rules.max_checkpoint_bytes else {
+            return Ok(());
+        };
+        let reason = match state {
+            Ok(state) if state.len() <= limit => {
+                (self.checkpoint, self.at_barrier) = (Some(state), true);
+                return Ok(());
+            }
+            Ok(state) => format!("is {} bytes, over the limit of {limit}", state.len()),
+            // serde's message is left out, since it could quote the state to a client.
+            Err(_) => "cannot be written as JSON".to_owned(),
+        };
+        Err(Error::Invalid(format!("the agent's checkpoint {reason}")).into())
+    }
+
+    fn take_transaction(
+        &mut self,
+        transaction: Box<dyn AgentTransaction>,
+        state: Result<String>,
+    ) -> Result<(), A2AError> {
+        for event in self.sharing.close(transaction)? {
+            if self.is_open() {
+                self.apply(event)?;
+            }
+        }
+        self.at_barrier = true;
+        self.set_checkpoint(state)
+    }
+
+    /// Ends the turn and leaves the task in its state, as when the agent's stream ends.
+    pub fn close(&mut self) -> Result<()> {
+        if let Some(status) = self.hidden_status.take() {
+            self.draft.set_status(status.state, status.message, now())?;
+        }
+        self.draft.release(now())
+    }
+
+    pub fn fail(&mut self, reason: Reason) -> Result<()> {
+        self.draft.fail(reason, a2a::new_message_id(), now())
+    }
+
+    /// Makes the next commit give the lease a new token.
+    pub fn move_lease(&mut self, token: i64) {
+        self.draft.move_lease(token);
+        (self.run.lease_token, self.written_phase) = (Some(token), None);
+    }
+
+    /// Makes the next commit write the whole task over `stored`, which lacks earlier commits.
+    pub fn overwrite(&mut self, stored: &TaskRow) {
+        self.draft.overwrite(stored);
+        self.written_phase = None;
+    }
+
+    pub fn needs_commit(&self) -> bool {
+        let has_run_changed =
+            self.checkpoint.is_some() || self.written_phase != Some(self.run.phase);
+        self.draft.has_unsaved()
+            || self.is_open() && has_run_changed
+            || matches!(self.sharing, Sharing::Committing(_))
+    }
+
+    /// All that is new since the last call, as one write.
+    pub fn take_progress(&mut self) -> Result<Progress> {
+        let is_open = self.is_open();
+        let progress = match self.run.is_resumable && is_open && self.checkpoint.is_none() {
+            true => self.draft.take_progress_between_checkpoints(random_id(), now())?,
+            false => self.draft.take_progress(random_id(), now())?,
+        };
+        let checkpoint = self.checkpoint.clone().map(|state| CheckpointEdit::Move {
+            checkpoint_version: progress.row.version,
+            checkpoint: Some(state),
+        });
+        self.is_checkpoint_in_flight = checkpoint.is_some();
+        let has_new_phase = self.written_phase.replace(self.run.phase) != Some(self.run.phase);
+        // A fold must first copy the task at the checkpoint into the run's row.
+        let folds = self.run.is_resumable && matches!(progress.content, Content::Fold { .. });
+        let run = if is_open {
+            let has_run_changed = has_new_phase || checkpoint.is_some() || folds;
+            has_run_changed.then(|| RunEdit::Update { row: self.run.clone(), checkpoint })
+        } else {
+            let left = self.input_deadline.map(|at| at - Instant::now());
+            let left = left.or(self.rules.await_input_for);
+            Some(self.run.closed(&progress.row, left.map(|left| left.as_millis() as i64)))
+        };
+        let receipt = self.note_of_bare_message(&progress)?;
+        Ok(Progress { run, lease_ms: self.rules.lease_ms, receipt, ..progress })
+    }
+
+    /// A client that repeats its message must get the same bare reply, so the receipt names it.
+    fn note_of_bare_message(&self, progress: &Progress) -> Result<Option<ReceiptEdit>> {
+        let mut events = progress.segment.iter().flat_map(|it| &it.events).flatten();
+        let reply_id = events.find_map(|event| match event {
+            StreamResponse::Message(reply) if self.rules.has_receipts => {
+                Some(to_json(&reply.message_id))
+            }
+            _ => None,
+        });
+        let version = self.run.accepted_version;
+        Ok(reply_id.transpose()?.map(|reply_id| ReceiptEdit::Reply { version, reply_id }))
+    }
+
+    /// Call it when the write from [`Self::take_progress`] has been committed.
+    pub fn note_committed(&mut self) {
+        self.checkpoint.take_if(|_| self.is_checkpoint_in_flight);
+    }
+
+    /// Call it when nothing is left to commit. The agent may go on, or begin its transaction.
+    pub fn lift_barrier(&mut self) {
+        self.at_barrier = false;
+        self.sharing.grant();
+    }
+}
+
+fn after_ms(wait_ms: i64) -> Instant {
+    Instant::now() + Duration::from_millis(wait_ms.max(0) as u64)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+use a2a::TaskState::*;
+use a2a::error_code::{INVALID_AGENT_RESPONSE, INVALID_PARAMS};
+
+use super::*;
+use crate::model::tests::{chunk_event, content, message, running, status, status_event, task};
+
+const RULES: TurnRules = TurnRules {
+    max_task_bytes: 1 << 20,
+    max_checkpoint_bytes: Some(10),
+    run_for: None,
+    await_input_for: Some(Duration::from_secs(60)),
+    lease_ms: 1000,
+    has_receipts: true,
+};
+
+/// A turn on a task in `state`, whose message found it in `prior`.
+fn turn(rules: TurnRules, state: TaskState, prior: Option<TaskState>) -> TurnDraft {
+    let view = running(task(state));
+    let run = RunRow { lease_token: view.row.lease_token, is_resumable: true, ..RunRow::default() };
+    TurnDraft::new(rules, view.row.clone(), content(&view).clone().into(), run, prior.map(status))
+}
+
+fn bare() -> StreamResponse {
+    StreamResponse::Message(message("m"))
+}
+
+#[test]
+fn the_agent_waits_after_a_status_a_checkpoint_or_a_full_window() {
+    let no_resuming = TurnRules { max_checkpoint_bytes: None, ..RULES };
+    let table: [(TurnRules, Step, bool, bool); 5] = [
+        (RULES, chunk_event("x").into(), true, true),
+        (RULES, chunk_event(&"x".repeat(WINDOW_BYTES)).into(), true, false),
+        (RULES, status_event(Working).into(), true, false),
+        (RULES, Step::checkpoint(&1), true, false),
+        (no_resuming, Step::checkpoint(&1), false, true),
+    ];
+    for (case, (rules, step, needs_commit, may_poll)) in table.into_iter().enumerate() {
+        let mut turn = turn(rules, Submitted, None);
+        turn.take(step).unwrap();
+        assert_eq!(
+            (turn.needs_commit(), turn.may_poll_agent()),
+            (needs_commit, may_poll),
+            "{case}"
+        );
+        turn.take_progress().unwrap();
+        turn.note_committed();
+        turn.lift_barrier();
+        assert_eq!((turn.needs_commit(), turn.may_poll_agent()), (false, true), "{case}");
+    }
+}
+
+#[test]
+fn a_step_that_breaks_the_protocol_or_a_limit_is_refused() {
+    let table: [(Option<StreamResponse>, Step, i32); 4] = [
+        (Some(status_event(Working)), bare().into(), INVALID_AGENT_RESPONSE),
+        (Some(bare()), status_event(Working).into(), INVALID_AGENT_RESPONSE),
+        (Some(bare()), bare().into(), INVALID_AGENT_RESPONSE),
+        (None, Step::checkpoint(&"more than ten bytes"), INVALID_PARAMS),
+    ];
+    for (case, (first, second, code)) in table.into_iter().enumerate() {
+        let mut turn = turn(RULES, InputRequired, Some(InputRequired));
+        first.into_iter().for_each(|event| turn.take(event.into()).unwrap());
+        let refusal = turn.take(second);
+        assert!(matches!(&refusal, Err(StepError::Refused(it)) if it.code == code), "{case}");
+    }
+}
+
+#[test]
+fn the_end_of_the_agents_stream_leaves_the_task_and_its_wait() {
+    // The task's state, the state that its message found, the agent's event, and the result.
+    let table = [
+        (Submitted, None, None, Submitted, false),
+        (Submitted, None, Some(bare()), Completed, false),
+        (Submitted, None, Some(status_event(InputRequired)), InputRequired, true),
+        (InputRequired, Some(InputRequired), Some(bare()), InputRequired, true),
+        // This answer was queued, which hid the question.
+        (Submitted, Some(InputRequired), None, InputRequired, true),
+        (Submitted, Some(InputRequired), Some(status_event(Working)), Working, false),
+    ];
+    for (case, (state, prior, event, expected, waits)) in table.into_iter().enumerate() {
+        let (mut turn, is_bare) = (turn(RULES, state, prior), event == Some(bare()));
+        event.into_iter().for_each(|event| turn.take(event.into()).unwrap());
+        if turn.is_open() {
+            turn.close().unwrap();
+        }
+        let progress = turn.take_progress().unwrap();
+        assert_eq!((progress.row.state, progress.row.lease_token), (expected, None), "{case}");
+        assert_eq!(progress.run != Some(RunEdit::Delete), waits, "{case}");
+        assert_eq!(progress.receipt.is_some(), is_bare, "{case}");
+    }
+}
+
+#[test]
+fn a_checkpoint_that_comes_during_a_commit_goes_into_the_next() {
+    let mut turn = turn(RULES, Working, None);
+    turn.take(chunk_event("x").into()).unwrap();
+    assert!(turn.take_progress().unwrap().run.is_none());
+    turn.take(Step::checkpoint(&7)).unwrap();
+    turn.note_committed();
+    let expected = CheckpointEdit::Move { checkpoint_version: 2, checkpoint: Some("7".to_owned()) };
+    let run = turn.take_progress().unwrap().run;
+    assert!(matches!(run, Some(RunEdit::Update { checkpoint: Some(it), .. }) if it == expected));
+}

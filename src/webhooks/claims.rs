@@ -1,0 +1,218 @@
+//! Keeps track of the deliveries that one dispatcher, or one call of `deliver`, has claimed.
+//!
+//! Each claimed delivery is sent by a Tokio task of its own, which never writes the delivery's row.
+//! [`Claims::exchange`] does that for all of them in one commit: it saves how far each has come,
+//! renews or gives back its claim, and takes new claims.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinError;
+use tokio::time::Instant;
+use tokio_util::task::JoinMap;
+
+use super::sender::{Claim, Sender, Stop};
+use crate::Result;
+use crate::engine::clock::random_id;
+use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
+
+const RENEWALS_PER_PERIOD: u32 = 4;
+
+/// Replicas that are too busy to renew in time would keep taking each other's claims, and never save
+/// any progress. So after losing a claim, a replica doubles the length of its claims for a while.
+const MOST_DOUBLINGS: u32 = 3;
+const DOUBLED_FOR: Duration = Duration::from_secs(120);
+
+/// When `deliver` has caught up with an open turn, replicas take the delivery up after this long.
+const PAUSE_AFTER_OPERATOR_MS: i64 = 1000;
+
+/// The ids of a delivery's task and config.
+pub(super) type DeliveryKey = (String, String);
+
+pub(super) fn key(row: &DeliveryRow) -> DeliveryKey {
+    (row.task_id.clone(), row.config_id.clone())
+}
+
+struct HeldClaim {
+    claim: Arc<Claim>,
+    /// `None` while it is being sent. After that, the claim is kept until this has been saved.
+    stop: Option<Stop>,
+}
+
+pub(super) struct Claims {
+    pub sender: Arc<Sender>,
+    held: HashMap<DeliveryKey, HeldClaim>,
+    sending: JoinMap<DeliveryKey, Stop>,
+    /// What the next exchange must save even if no renewal is due: claims that have stopped, and
+    /// those whose rows were locked at the last try.
+    unsaved: BTreeSet<DeliveryKey>,
+    pub next_renewal: Instant,
+    /// How many times the length of claims is doubled, and until when.
+    doubled: Option<(u32, Instant)>,
+}
+
+impl Claims {
+    pub fn new(sender: Sender) -> Self {
+        let next_renewal = Instant::now() + sender.claim_period() / RENEWALS_PER_PERIOD;
+        let (held, sending, unsaved) = Default::default();
+        Self { sender: Arc::new(sender), held, sending, unsaved, next_renewal, doubled: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.held.len()
+    }
+
+    /// Waits until the sending of some delivery stops.
+    pub async fn until_one_stops(&mut self) {
+        match self.sending.join_next().await {
+            Some(joined) => self.note_stop(joined),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Cuts every request short, so that the next exchange gives back all claims.
+    pub async fn cut_all(&mut self) {
+        self.sending.abort_all();
+        while let Some(joined) = self.sending.join_next().await {
+            self.note_stop(joined);
+        }
+    }
+
+    fn note_stop(&mut self, (key, stop): (DeliveryKey, Result<Stop, JoinError>)) {
+        if let Some(held) = self.held.get_mut(&key) {
+            held.stop = Some(stop.unwrap_or(Stop::Yielded));
+            self.unsaved.insert(key);
+        }
+    }
+
+    /// In one commit, saves the claims that have stopped, renews the others if it is time, and claims
+    /// those deliveries of the `wanted` tasks that `may_claim` picks.
+    ///
+    /// It skips rows that another transaction has locked, and returns the task id of each.
+    pub async fn exchange(
+        &mut self,
+        wanted: &BTreeSet<String>,
+        mut may_claim: impl FnMut(&StoredDelivery) -> bool,
+    ) -> Result<Vec<String>> {
+        while let Some(joined) = self.sending.try_join_next() {
+            self.note_stop(joined);
+        }
+        let (started, period) = (Instant::now(), self.sender.claim_period());
+        let doublings = self.doubled.filter(|(_, until)| started < *until).map_or(0, |(n, _)| n);
+        let period_ms = (period.as_millis() as i64) << doublings;
+        let renews = started >= self.next_renewal;
+        let mut to_save = self.unsaved.clone();
+        if renews {
+            to_save.extend(self.held.keys().cloned());
+        }
+        let ids = Vec::from_iter(to_save.iter().map(|(id, _)| id).chain(wanted).cloned());
+        let retry_for = self.sender.is_replica().then_some(self.sender.options.retry_for);
+        let (token, mut renewed, mut claimed) = (random_id(), BTreeSet::new(), Vec::new());
+        let (mut given_up, mut has_lost_one) = (Vec::new(), false);
+        // Changes one row, and returns whether it is still needed.
+        let edit = |stored: &mut StoredDelivery| {
+            let key = key(&stored.row);
+            let mut is_wanted = wanted.contains(&key.0);
+            if let Some(held) = self.held.get(&key) {
+                if !to_save.contains(&key) {
+                    return true;
+                }
+                if held.claim.row.claim != stored.row.claim {
+                    has_lost_one = true;
+                    return true;
+                }
+                let next = next(held.stop, retry_for, period_ms, random_id() as u64);
+                if !stored.save(take_report(&held.claim), next) {
+                    return false;
+                }
+                match next {
+                    Next::Renew { .. } => _ = renewed.insert(key),
+                    // A new turn may have begun while we held the claim, and so could not be claimed.
+                    Next::Rest { .. } => is_wanted = true,
+                    _ => is_wanted = false,
+                }
+                given_up.extend(stored.row.is_given_up().then(|| stored.row.clone()));
+            }
+            if is_wanted && !stored.is_claimed() && may_claim(stored) {
+                stored.claim(token, period_ms);
+                claimed.push(stored.row.clone());
+            }
+            true
+        };
+        let locked = self.sender.store.edit_deliveries(ids, edit).await?;
+        if has_lost_one {
+            self.doubled = Some(((doublings + 1).min(MOST_DOUBLINGS), started + DOUBLED_FOR));
+        }
+        // A locked row is saved at the very next exchange. The next renewal could be too late for it.
+        let locked_keys = locked.iter().map(|stored| key(&stored.row));
+        self.unsaved = locked_keys.filter(|key| to_save.remove(key)).collect();
+        for key in to_save.difference(&renewed) {
+            self.held.remove(key);
+            self.sending.abort(key);
+        }
+        claimed.into_iter().for_each(|row| self.start(row));
+        for DeliveryRow { task_id, config_id, tries, .. } in given_up {
+            tracing::warn!(task_id, config_id, tries, "a webhook's delivery is given up");
+        }
+        if renews {
+            self.next_renewal = started + period / RENEWALS_PER_PERIOD;
+        }
+        Ok(locked.into_iter().map(|stored| stored.row.task_id).collect())
+    }
+
+    fn start(&mut self, row: DeliveryRow) {
+        let (sent, host) = (row.sent(), row.host);
+        let report = ClaimReport { sent, host, has_succeeded: false, has_caught_up: false };
+        let (key, claim) = (key(&row), Arc::new(Claim { row, report: report.into() }));
+        self.held.insert(key.clone(), HeldClaim { claim: claim.clone(), stop: None });
+        let sender = self.sender.clone();
+        self.sending.spawn(key, async move { sender.send(&claim).await });
+    }
+}
+
+fn take_report(claim: &Claim) -> ClaimReport {
+    let mut report = claim.report.lock();
+    let taken = *report;
+    report.has_caught_up = false;
+    taken
+}
+
+/// What to do with a claim, given why its sending has stopped, if it has. `retry_for` is how long a
+/// replica lets a receiver fail. It is `None` for an operator, who never gives a delivery up.
+fn next(stop: Option<Stop>, retry_for: Option<Duration>, period_ms: i64, random: u64) -> Next {
+    match (stop, retry_for) {
+        (None, _) => Next::Renew { period_ms },
+        (Some(Stop::CaughtUp), Some(_)) => Next::Rest { pause_ms: 0 },
+        (Some(Stop::CaughtUp), None) => Next::Rest { pause_ms: PAUSE_AFTER_OPERATOR_MS },
+        (Some(Stop::Yielded), _) => Next::Yield,
+        (Some(Stop::Done), _) => Next::Forget,
+        (Some(Stop::Unsendable), Some(_)) => Next::GiveUp,
+        (Some(Stop::Failed | Stop::Unsendable), _) => {
+            let give_up_after_ms = retry_for.map_or(i64::MAX, |time| time.as_millis() as i64);
+            Next::Retry { give_up_after_ms, random }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replica_retries_or_gives_up_and_an_operator_only_retries() {
+        let retry = |give_up_after_ms| Next::Retry { give_up_after_ms, random: 7 };
+        let (renew, rest) = (Next::Renew { period_ms: 9 }, |pause_ms| Next::Rest { pause_ms });
+        for (stop, by_replica, by_operator) in [
+            (None, renew, renew),
+            (Some(Stop::CaughtUp), rest(0), rest(1000)),
+            (Some(Stop::Yielded), Next::Yield, Next::Yield),
+            (Some(Stop::Done), Next::Forget, Next::Forget),
+            (Some(Stop::Failed), retry(60_000), retry(i64::MAX)),
+            (Some(Stop::Unsendable), Next::GiveUp, retry(i64::MAX)),
+        ] {
+            assert_eq!(next(stop, Some(Duration::from_secs(60)), 9, 7), by_replica, "{stop:?}");
+            assert_eq!(next(stop, None, 9, 7), by_operator, "{stop:?}");
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Starts and stops the background work that sends one replica's webhooks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::backlog::BacklogCounter;
+use super::dispatcher::Dispatcher;
+use super::sender::Sender;
+
+/// How long the commit that gives back the last claims may take.
+const LAST_COMMIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct Outbox {
+    /// Tells the dispatcher to send what is owed now, and then end.
+    stop: CancellationToken,
+    /// Tells it to cut its requests short, and give back its claims.
+    cut: CancellationToken,
+    dispatcher: TaskTracker,
+}
+
+impl Outbox {
+    /// Sends the deliveries of the agent with this name.
+    pub fn start(sender: Sender, agent: &Arc<str>) -> Self {
+        let (stop, cut, dispatcher) =
+            <(CancellationToken, CancellationToken, TaskTracker)>::default();
+        tokio::spawn(BacklogCounter { store: sender.store.clone() }.run(stop.clone()));
+        dispatcher.spawn(Dispatcher::new(sender, agent.clone()).run(stop.clone(), cut.clone()));
+        dispatcher.close();
+        Self { stop, cut, dispatcher }
+    }
+
+    /// Sends what it can until the deadline, and leaves the rest to other replicas.
+    pub async fn close(&self, deadline: Instant) {
+        self.stop.cancel();
+        // A guard, so that the dispatcher also ends if our caller stops waiting.
+        let cut = self.cut.drop_guard_ref();
+        let _ = timeout_at(deadline, self.dispatcher.wait()).await;
+        drop(cut);
+        let _ = timeout(LAST_COMMIT, self.dispatcher.wait()).await;
+    }
+}
