@@ -173,7 +173,7 @@ async fn a_format_2_database_opens_whole_and_its_runs_go_on(db: &Db) {
         "metadata": {"k": "v"}, "tenant": "north", "attempt": 2,
     });
     assert_eq!(given(&task), expected);
-    webhook.assert_hears_once("TASK_STATE_COMPLETED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_COMPLETED").await;
 
     let given = given(&ended(&queued).await);
     assert_eq!(

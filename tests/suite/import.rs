@@ -24,7 +24,6 @@ on_both!(
     undecodable_utf16_fails_only_its_own_record,
     input_that_is_not_json_is_told_what_is_expected,
     a_bad_record_is_named_and_the_rest_are_imported,
-    an_endless_record_is_refused_without_being_read_whole,
     damaged_input_is_accounted_for,
     a_damaged_task_fails_the_export_and_marks_the_backup,
 );
@@ -273,7 +272,10 @@ async fn a_bad_record_is_named_and_the_rest_are_imported(db: &Db) {
     }
 }
 
-async fn an_endless_record_is_refused_without_being_read_whole(db: &Db) {
+/// Nothing of it reaches the database, so one kind is enough.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_endless_record_is_refused_without_being_read_whole() {
+    let db = Db::sqlite();
     let store = db.store_with(StoreOptions::new().max_task_bytes(1000)).await;
     for (start, filler, cause) in
         [("{\"id\": \"", b'x', "longer than"), ("{\"id\": ", b'[', "nested")]

@@ -55,7 +55,7 @@ impl AgentExecutor for Confiding {
 }
 
 /// Turns that ask, fail, are canceled and are cut off by a shutdown.
-async fn run_turns(store: &SqlTaskStore) {
+async fn run_turns(db: &Db, store: &SqlTaskStore) {
     let handler = ReplicaHandler::builder(Confiding, store.clone())
         .owners(|_, _| Ok("private-owner".to_owned()))
         .push_notifications(HttpPushSenderConfig { validate_urls: false, ..Default::default() })
@@ -74,7 +74,7 @@ async fn run_turns(store: &SqlTaskStore) {
     let with_webhook = json!({"taskPushNotificationConfig": webhook.config("")});
     let id = send(say("secret-message ask"), with_webhook).await.unwrap();
     send(answer(&id, "secret-answer orphan"), json!({})).await.unwrap_err();
-    webhook.assert_hears_once("TASK_STATE_FAILED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_FAILED").await;
     send(say("secret-message burst=2"), json!({})).await.unwrap();
 
     let hang = || send(say("secret-message hang"), json!({"returnImmediately": true}));
@@ -117,7 +117,7 @@ pub async fn work_and_log(url: &str) {
     assert!(store.delete(id).await.unwrap());
     assert!(store.import(&backup[..], &ImportOptions::new(), |_| {}).await.unwrap().is_clean());
     assert_verifies(&store).await;
-    run_turns(&store).await;
+    run_turns(&Db::at(url), &store).await;
 
     store.update(task("private-missing")).await.unwrap_err();
     store.push_configs().save(push_config(id, "refused")).await.unwrap_err();

@@ -131,5 +131,5 @@ async fn lists_and_webhooks_work_within_an_owner(db: &Db) {
     let webhook = Webhook::start().await;
     ann.sdk.create_push_config(&webhook.config(&asking.id)).await.unwrap();
     ann.send(answer(&asking.id, "done")).await.unwrap();
-    webhook.assert_hears_once("TASK_STATE_COMPLETED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_COMPLETED").await;
 }

@@ -93,7 +93,7 @@ async fn every_method_works<T: Transport>(db: &Db, connect: impl AsyncFn() -> T)
     for events in [sender, subscriber] {
         assert_eq!(ending(events).await, Some(TaskState::Canceled));
     }
-    webhook.assert_hears_once("TASK_STATE_CANCELED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
 
     for (client, tasks) in [(&ann, 2), (&bo, 0)] {
         assert_eq!(client.list_tasks(&from_json(json!({}))).await.unwrap().total_size, tasks);

@@ -97,7 +97,7 @@ async fn watch_follows_a_running_task_and_cancel_stops_it(db: &Db) {
     succeed(db, &["cancel", &id, "--allow-private-webhooks"]).await;
     assert_eq!(ending(own).await, Some(TaskState::Canceled));
     replica.process.wait_for("canceled").await;
-    webhook.assert_hears_once("TASK_STATE_CANCELED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
     let (succeeded, statuses) = watcher.finish().await;
     assert!(succeeded && statuses[1].starts_with("canceled"), "{statuses:?}");
 }
@@ -112,7 +112,7 @@ async fn webhooks_that_a_cancel_misses_fail_it_and_can_be_called_again(db: &Db) 
 
     succeed(db, &["cancel", "t", "--allow-private-webhooks"]).await;
     succeed(db, &["cancel", "t", "--allow-private-webhooks", "--resend-webhooks"]).await;
-    webhook.assert_hears_once("TASK_STATE_CANCELED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
 }
 
 async fn exit_codes_tell_missing_from_ended(db: &Db) {

@@ -45,7 +45,9 @@ async fn the_manuals_grants_are_enough_for_a_role_without_ddl(db: &Db) {
     handler.send_message(&params, ask).await.unwrap();
     let id = all_tasks(&store).await.remove(0).id;
     handler.send_message(&params, answer(&id, "burst=2")).await.unwrap();
-    webhook.assert_hears_once("TASK_STATE_COMPLETED").await;
+    set_default(db, "search_path = agents").await;
+    webhook.assert_hears_once(db, "TASK_STATE_COMPLETED").await;
+    set_default(db, "search_path = DEFAULT").await;
     assert_eq!(db.rows_in("agents.a2a_replicas").await, 1);
     handler.shutdown(PATIENCE).await;
     assert_eq!(db.rows_in("agents.a2a_replicas").await, 0);

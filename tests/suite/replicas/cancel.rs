@@ -41,7 +41,7 @@ async fn a_cancel_anywhere_stops_the_agent_where_it_runs(db: &Db) {
         let called = format!("canceled {id} as ");
         let as_whom = runner.process.wait_for(&called).await;
         assert_eq!(as_whom, if canceler.url == other.url { "Bearer the-caller" } else { "" });
-        webhook.assert_hears_once("TASK_STATE_CANCELED").await;
+        webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
         assert_eq!(runner.process.reports(&called).len(), 1);
         assert_eq!(other.process.reports(&called).len(), 0);
         assert_eq!(other.client.get(&id).await.unwrap().chunks(), canceled.chunks());

@@ -36,7 +36,7 @@ async fn survivors_fail_a_killed_replicas_task_once(db: &Db) {
     doomed.process.kill().await;
 
     assert_eq!(ending(events).await, Some(TaskState::Failed));
-    webhook.assert_hears_once("TASK_STATE_FAILED").await;
+    webhook.assert_hears_once(db, "TASK_STATE_FAILED").await;
     let failed = first.client.get(&id).await.unwrap();
     assert_eq!(failed.chunks(), ["1"]);
     assert_mentions(failed.status.message.unwrap().text().unwrap(), "stopped responding");
@@ -82,7 +82,7 @@ async fn a_shutdown_drains_what_it_can_and_fails_the_rest(db: &Db) {
     assert_mentions(replica.client.send(say("late")).await.unwrap_err().message, "shutting down");
     assert_eq!(ending(stuck_events).await, Some(TaskState::Failed));
     replica.process.wait_for("shut down").await;
-    webhook.assert_hears_once("shut down").await;
+    webhook.assert_hears_once(db, "shut down").await;
     assert_eq!(db.rows_in("a2a_tasks WHERE lease_token IS NOT NULL").await, 0);
 }
 

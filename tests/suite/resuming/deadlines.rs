@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use a2a::TaskState::*;
+use a2a_sql_store::ResumeOptions;
 
 use super::server::*;
 use super::witness::Witness;
@@ -48,7 +49,7 @@ async fn a_run_past_its_deadline_is_failed_stopped_and_announced(db: &Db) {
 }
 
 async fn a_runs_deadline_counts_from_its_start_and_not_from_its_message(db: &Db) {
-    for (name, resume) in [("resumable", Some(Default::default())), ("plain", None)] {
+    let check = async |name, resume| {
         let mut server =
             Server::with(db, |it| it.agent_name(name).resume(resume).max_runs(1).run_for(BRIEF))
                 .await;
@@ -60,7 +61,8 @@ async fn a_runs_deadline_counts_from_its_start_and_not_from_its_message(db: &Db)
         let ended = async |id| server.task(id).await.status.timestamp.unwrap();
         let apart = ended(&queued.id).await - ended(first.id()).await;
         assert!(apart.to_std().unwrap() >= BRIEF * 9 / 10, "{apart}");
-    }
+    };
+    tokio::join!(check("resumable", Some(ResumeOptions::new())), check("plain", None));
 }
 
 async fn a_runs_deadline_outlasts_a_hand_over(db: &Db) {

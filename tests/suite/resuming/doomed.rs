@@ -39,9 +39,11 @@ pub async fn obey(url: &str, mut orders: Orders) {
     }
 }
 
-/// A doomed replica's lease is long, so that on a loaded machine it is not lost too soon.
+/// A doomed replica's lease is long, so that on a loaded machine it is not lost too soon. Its
+/// claims on webhooks end with it, and need not be waited out.
 pub async fn expire_leases(db: &Db) {
     db.execute("UPDATE a2a_tasks SET lease_expires_ms = 0 WHERE lease_token IS NOT NULL").await;
+    db.execute("UPDATE a2a_deliveries SET due_ms = 0 WHERE claim IS NOT NULL").await;
 }
 
 pub struct Doomed {

@@ -1,7 +1,9 @@
 //! An empty database for each test, and plain SQL to look at it or damage it.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::{LazyLock, Mutex};
 
 use a2a_sql_store::{SqlTaskStore, StoreOptions};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row};
@@ -17,13 +19,19 @@ pub struct Db {
     folder: TempDir,
     /// The server's URL and this database's name on it, if it is ours to drop.
     to_drop: Option<(String, String)>,
+    /// Kept between reads, since tests poll and each new Postgres connection is a new process.
+    reader: Mutex<Option<AnyConnection>>,
 }
 
 impl Db {
+    fn new(url: String, folder: TempDir, to_drop: Option<(String, String)>) -> Self {
+        Self { url, folder, to_drop, reader: Mutex::default() }
+    }
+
     pub fn sqlite() -> Self {
         let folder = TempDir::new().unwrap();
         let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
-        Self { url, folder, to_drop: None }
+        Self::new(url, folder, None)
     }
 
     pub async fn postgres() -> Self {
@@ -32,12 +40,12 @@ impl Db {
         execute(&server, &format!("CREATE DATABASE {name}")).await;
         let mut url = Url::parse(&server).unwrap();
         url.set_path(&name);
-        Self { url: url.into(), folder: TempDir::new().unwrap(), to_drop: Some((server, name)) }
+        Self::new(url.into(), TempDir::new().unwrap(), Some((server, name)))
     }
 
     /// Another way to a database that someone else owns.
     pub fn at(url: &str) -> Self {
-        Self { url: url.to_owned(), folder: TempDir::new().unwrap(), to_drop: None }
+        Self::new(url.to_owned(), TempDir::new().unwrap(), None)
     }
 
     /// Another empty database of the same kind.
@@ -71,13 +79,23 @@ impl Db {
     }
 
     pub async fn execute(&self, sql: &str) {
+        // It may change a setting that only a new connection takes up.
+        self.reader.lock().unwrap().take();
         execute(&self.url, sql).await;
     }
 
     pub async fn texts(&self, sql: &str) -> Vec<String> {
-        let mut connection = self.connection().await;
+        let kept = self.reader.lock().unwrap().take();
+        let mut connection = match kept {
+            Some(connection) => connection,
+            None => self.connection().await,
+        };
         let rows = sqlx::query(AssertSqlSafe(sql)).fetch_all(&mut connection).await.unwrap();
-        connection.close().await.unwrap();
+        // Any other database may be about to crash, or be short of connections, or be copied as a file.
+        match self.to_drop {
+            Some(_) => *self.reader.lock().unwrap() = Some(connection),
+            None => connection.close().await.unwrap(),
+        }
         rows.iter().map(|row| row.get(0)).collect()
     }
 
@@ -181,6 +199,14 @@ async fn execute(url: &str, sql: &str) {
     connection.close().await.unwrap();
 }
 
+/// An archive of a cluster that has never been started. Unpacking it is far quicker than `initdb`.
+static NEW_CLUSTER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let folder = TempDir::new().unwrap();
+    postgres_script("create", folder.path(), "").expect("it was not created");
+    let tar = Command::new("tar").args(["-cf", "-", "-C"]).arg(folder.path()).arg(".").output();
+    tar.unwrap().stdout
+});
+
 /// A Postgres server that a test may crash.
 pub struct OwnServer {
     pub db: Db,
@@ -189,13 +215,25 @@ pub struct OwnServer {
 
 impl OwnServer {
     pub fn new(settings: &'static str) -> Self {
-        Self::start_in(TempDir::new().unwrap(), settings)
+        let folder = TempDir::new().unwrap();
+        tokio::task::block_in_place(|| {
+            let mut tar = Command::new("tar");
+            let mut tar = tar
+                .args(["-xpf", "-", "-C"])
+                .arg(folder.path())
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap();
+            tar.stdin.take().unwrap().write_all(&NEW_CLUSTER).unwrap();
+            assert!(tar.wait().unwrap().success());
+        });
+        Self::start_in(folder, settings)
     }
 
-    /// Serves the cluster in the folder's `data`, or a new one.
+    /// Serves the cluster in the folder's `data`.
     pub(super) fn start_in(folder: TempDir, settings: &'static str) -> Self {
         let url = postgres_script("start", folder.path(), settings).expect("it did not start");
-        Self { db: Db { url, folder, to_drop: None }, settings }
+        Self { db: Db::new(url, folder, None), settings }
     }
 
     pub fn crash(&self) {

@@ -11,7 +11,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::{eventually, from_json, soon};
+use super::{Db, eventually, from_json, soon};
 
 pub type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
 
@@ -144,9 +144,14 @@ impl Webhook {
         self.bodies.lock().unwrap().iter().filter(|body| body.contains(text)).count()
     }
 
-    pub async fn assert_hears_once(&self, text: &str) {
+    pub async fn assert_hears_once(&self, db: &Db, text: &str) {
         eventually(text, async || self.times_heard(text) > 0).await;
-        super::pause(700).await;
+        let first: Value = self.bodies.lock().unwrap()[0].parse().unwrap();
+        let event = first.as_object().unwrap().values().next().unwrap();
+        let id = event.get("taskId").unwrap_or(&event["id"]).as_str().unwrap();
+        // Once the task's delivery is gone, nothing more can be sent.
+        let delivery = format!("a2a_deliveries WHERE task_id = '{id}'");
+        eventually("the delivery ends", async || db.rows_in(&delivery).await == 0).await;
         assert_eq!(self.times_heard(text), 1, "{text}");
     }
 }
