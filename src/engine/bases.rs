@@ -1,6 +1,11 @@
-//! What each caller last gave or read of a task, so that its next plain update undoes no edit.
+//! Remembers what each caller last saw of a task, so that its next update undoes nobody's edit.
 //!
-//! It keeps hashes and no text, apart from the cache and for far more tasks.
+//! The SDK's `update` gives a whole task, and does not say which version it was made from. If someone
+//! has edited the task meanwhile, storing it as given would erase that edit. So we note each task that
+//! a caller writes or reads: its *base*. `model/merge.rs` compares the three to keep the edit.
+//!
+//! A base is an *outline*, which has hashes and no text. So it is small, and holds nothing that was
+//! deleted.
 
 use std::sync::Arc;
 use std::thread::ThreadId;
@@ -13,22 +18,22 @@ use crate::model::merge::{Base, Merged, Sighting};
 use crate::model::outline::{Difference, Outline};
 use crate::model::row::Stamp;
 
-/// The memory for each [`Tier`].
+/// How much memory each [`Tier`] may use.
 const TIER_BYTES: [usize; 2] = [32 << 20, 2 << 20];
 
-/// How many callers that gave a task are remembered, and how many that read it.
+/// For each task, this many writers are remembered, and as many readers.
 const CALLERS_PER_TASK: usize = 64;
 
-/// The memory for one task's older versions, as its readers have them.
+/// How much memory the outlines of one task's older reads may use.
 const OLD_READS_BYTES: usize = 16 << 10;
 
-/// What an entry costs beside its id, its callers and their outlines.
+/// What one task costs beside its id, its callers and their outlines.
 const ENTRY_BYTES: usize = 256;
 
 /// One clone of the store, in one Tokio task.
 ///
-/// The Tokio task alone would not do: the SDK's handler polls the agent in the one that makes its
-/// updates, and what the agent reads never reaches the handler's copy of the task.
+/// Both are needed. The SDK's handler polls the agent in the same Tokio task that makes its updates,
+/// but what the agent reads through its own clone never reaches the handler's copy of the task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Caller {
     handle: u64,
@@ -42,10 +47,10 @@ impl Caller {
     }
 }
 
-/// Each tier has memory of its own, so that no walk through the table displaces a running task.
+/// Each tier has its own memory, so that listing many tasks cannot push out a running one.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tier {
-    /// Open tasks that went through the calls of the SDK's handler.
+    /// Open tasks that were written or read through the SDK's `TaskStore` trait.
     Running,
     Other,
 }
@@ -53,16 +58,18 @@ pub(crate) enum Tier {
 #[derive(Default)]
 pub(crate) struct Bases(Mutex<[Shelf; 2]>);
 
+/// The tasks of one tier.
 #[derive(Default)]
 struct Shelf {
-    /// The one used last is last.
+    /// The least recently used comes first.
     tasks: LinkedHashMap<String, TaskBases>,
     bytes: usize,
 }
 
 struct TaskBases {
+    /// The stored task, as this process last saw it.
     latest: Sighting,
-    /// The newest is last.
+    /// The oldest comes first.
     copies: Vec<TaskCopy>,
     /// Callers whose update has just found the task gone, and the digest of what each gave.
     missed: Vec<(Caller, u64)>,
@@ -74,18 +81,21 @@ struct TaskCopy {
     caller: Caller,
     obtained: Obtained,
     outline: Arc<Outline>,
+    /// What edits have changed since, which this copy lacks.
     edits: Option<Arc<Difference>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Obtained {
+    /// The caller wrote it.
     Given,
     Read,
+    /// The caller read it without its artifacts, or with a shortened history.
     PartialRead,
 }
 
 impl Bases {
-    /// What `given` was made from, if this process has seen the task.
+    /// The base that the caller's update, `given`, was made from. `None` if the task is not known.
     pub fn find(&self, id: &str, caller: Caller, given: &Outline) -> Option<Base> {
         let mut candidates = {
             let shelves = self.0.lock();
@@ -94,7 +104,7 @@ impl Bases {
         if candidates.len() == 1 {
             return candidates.pop();
         }
-        // A client may have read an edit since the copy was made, so the newest need not be it.
+        // The newest copy may be some client's later read, so we take the one most like the update.
         candidates.into_iter().min_by_key(|base| Difference::between(&base.outline, given).size())
     }
 
@@ -115,7 +125,7 @@ impl Bases {
         });
     }
 
-    /// For a read that left out artifacts or messages. It counts only for a task that is known.
+    /// For a read that left out artifacts or messages. It is noted only if the task is known.
     pub fn note_partial_read(&self, caller: Caller, task: &Task) {
         for shelf in self.0.lock().iter_mut() {
             if let Some(mut entry) = shelf.take(&task.id) {
@@ -131,7 +141,7 @@ impl Bases {
         }
     }
 
-    /// `stored` is what the write made of `given`, with `merged` if it kept edits.
+    /// Notes a write. `stored` is the result, which differs from `given` if edits were `merged` in.
     pub fn note_given(
         &self,
         caller: Caller,
@@ -149,7 +159,7 @@ impl Bases {
         });
     }
 
-    /// Notes that an update has found no such task. It counts only for one that was seen before.
+    /// Notes that an update has found no such task. It is noted only if the task is known.
     pub fn note_missed(&self, id: &str, caller: Caller, given: &Outline) {
         if let Some(entry) = self.0.lock().iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)) {
             entry.missed.retain(|(earlier, _)| *earlier != caller);
@@ -158,7 +168,8 @@ impl Bases {
         }
     }
 
-    /// Whether `caller` is creating the very task that its last update found deleted. It says so once.
+    /// Whether `caller` is creating the very task that its last update found deleted, as the SDK's
+    /// handler does. The note is removed, so a second create is allowed.
     pub fn take_missed(&self, id: &str, caller: Caller, given: &Outline) -> bool {
         self.0.lock().iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)).is_some_and(|entry| {
             let own = entry.missed.extract_if(.., |(earlier, _)| *earlier == caller).next();
@@ -214,8 +225,9 @@ impl Shelf {
 }
 
 impl TaskBases {
-    /// The caller's own copy or, if it has none, those that it may have been handed. The SDK creates
-    /// a task in one Tokio task, and updates it from another through the same clone.
+    /// The copies that the caller's update may have been made from: its own or, if it has none, those
+    /// of the most similar callers. The SDK creates a task in one Tokio task, and then updates it from
+    /// another through the same clone of the store.
     fn candidates(&self, caller: Caller) -> Vec<Base> {
         let closeness = |copy: &TaskCopy| {
             let is_same_clone = copy.caller.handle == caller.handle;
@@ -236,10 +248,10 @@ impl TaskBases {
         bases
     }
 
-    /// If the task has been edited since it was last seen, every copy lacks what has changed.
+    /// Takes a new look at the stored task. If it has been edited, each copy is marked as lacking that.
     ///
-    /// Reads can report out of order. One from before an edit then cancels that edit's record, and
-    /// the next look at the task records it again.
+    /// Reads can arrive here out of order. A read from before an edit then undoes the mark, and the
+    /// next look at the task makes it again.
     fn observe(&mut self, seen: Sighting) {
         if seen.stamp.is_edited_since(self.latest.stamp) {
             let edits = Difference::between(&self.latest.outline, &seen.outline);
@@ -253,8 +265,8 @@ impl TaskBases {
     }
 
     fn add(&mut self, copy: TaskCopy) {
-        // A caller that reads again may have handed its earlier copy on, as the SDK's sender does to
-        // its agent. So that one stays, unless it was a read that no edit has outdated.
+        // A write replaces all of the caller's earlier copies. A read replaces only earlier reads that
+        // lack no edit, since the caller may have passed a copy on, as the SDK does to its agent.
         let is_given = copy.obtained == Obtained::Given;
         self.copies.retain(|old| {
             old.caller != copy.caller
@@ -264,7 +276,7 @@ impl TaskBases {
             |(_, old): &(usize, &TaskCopy)| (old.obtained == Obtained::Given) == is_given;
         let alike = || self.copies.iter().enumerate().filter(is_alike);
         if alike().count() >= CALLERS_PER_TASK {
-            // A copy that another caller has too can still be found without this one.
+            // It is best to drop a copy that another caller also has, since it can still be found.
             let is_shared = |(at, old): &(usize, &TaskCopy)| {
                 self.copies[at + 1..].iter().any(|later| {
                     later.caller.handle == old.caller.handle
@@ -277,8 +289,9 @@ impl TaskBases {
         self.copies.push(copy);
     }
 
-    /// Clients that poll a stream each read another version. Past a limit, an old read that lacks no
-    /// edit shares a later one's outline, which differs from its own only by plain updates.
+    /// Limits the memory for clients that poll a streaming task, and each read another version. An old
+    /// read that lacks no edit is given a later read's outline. The merge comes out the same, since
+    /// the two differ only by plain updates.
     fn thin_reads(&mut self) {
         let reads = self.copies.iter_mut().rev();
         let mut reads =

@@ -1,8 +1,11 @@
-//! Tells those who wait on a task that its row may have changed.
+//! The change feed, which wakes the code that waits for a task to change.
 //!
-//! Hints come from this process's commits, from Postgres notifications and from one polling query
-//! for all watched tasks. They may repeat, and a lost one only delays. The commits of a run in this
-//! process bring their events along, which spares its readers a query.
+//! A *watcher* of a task gets *hints*: word that the task's row may have changed. They come from this
+//! process's own commits, from Postgres's notifications, and from one query that polls all watched
+//! tasks. A hint holds no content, so the watcher then reads the database. That makes a repeated hint
+//! harmless, and a lost one only a delay until the next poll.
+//!
+//! A commit by a run in this process also passes on its events, which spares watchers that read.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
@@ -24,10 +27,11 @@ use crate::error::Result;
 use crate::model::log::Segment;
 use crate::model::row::TaskRow;
 
-/// As many as fit the 8,000 bytes of a notification.
+/// A Postgres notification holds 8,000 bytes, which is enough for this many hashes of task ids.
 const HASHES_PER_NOTIFICATION: usize = 400;
 
-/// Notifying takes a lock that the whole cluster shares, so a busy replica gathers them this long.
+/// Each notification takes a lock that the whole Postgres server shares. So a busy process waits this
+/// long between two, and names many tasks in each.
 const NOTIFICATION_GAP: Duration = Duration::from_millis(5);
 
 /// An outbox that is this far behind misses alerts. Its next search then finds those deliveries.
@@ -41,17 +45,19 @@ pub(crate) struct DeliveryAlert {
     pub task_id: String,
 }
 
-/// A task's id, after its hash.
+/// The hash of a task's id, and the id. The hash comes first, since a notification gives only that.
 type WatchKey = (u64, String);
 
 pub(crate) struct Feed {
     db: Arc<Database>,
     poll_interval: Duration,
-    /// Lets this store skip its own notifications.
+    /// A random name that starts each of this store's notifications, so that it can skip its own.
     name: String,
     watched: Mutex<BTreeMap<WatchKey, Vec<Arc<Mailbox>>>>,
-    /// Counts this process's commits, to put their hints and the polls' in order.
-    clock: AtomicU64,
+    /// Counts this process's commits. A poll notes the count when it starts, so that its result is
+    /// dropped if a commit has given a newer hint meanwhile.
+    commits: AtomicU64,
+    /// The hashes that the next notification will hold.
     to_notify: Mutex<HashSet<u64>>,
     has_news: Notify,
     /// Made when the first outbox listens.
@@ -61,7 +67,7 @@ pub(crate) struct Feed {
     stop: CancellationToken,
 }
 
-/// One party's interest in one task.
+/// Receives the news of one task, until it is dropped.
 pub(crate) struct Watcher {
     feed: Arc<Feed>,
     key: WatchKey,
@@ -69,14 +75,14 @@ pub(crate) struct Watcher {
 }
 
 impl Feed {
-    /// Costs nothing until a task is watched or a write is announced.
+    /// Its background tasks start only when they are first needed.
     pub fn new(db: Arc<Database>, poll_interval: Duration) -> Arc<Self> {
         Arc::new(Self {
             db,
             poll_interval,
             name: format!("{:x}", random_id()),
             watched: Mutex::default(),
-            clock: AtomicU64::new(0),
+            commits: AtomicU64::new(0),
             to_notify: Mutex::default(),
             has_news: Notify::new(),
             alerts: OnceLock::new(),
@@ -109,14 +115,15 @@ impl Feed {
         Watcher { feed: self.clone(), key, mailbox }
     }
 
-    /// Called after a commit in this process. Other processes hear of it if the task keeps events.
+    /// Reports a commit of this process. `row` is `None` after a delete. Other processes are notified
+    /// only of tasks that a handler runs, so the plain store never pays for notifications.
     pub fn changed(
         self: &Arc<Self>,
         id: &str,
         row: Option<&TaskRow>,
         segment: Option<&Arc<Segment>>,
     ) {
-        self.publish(id, row.map(RowMark::of), self.clock.fetch_add(1, Relaxed) + 1, segment);
+        self.publish(id, row.map(RowMark::of), self.commits.fetch_add(1, Relaxed) + 1, segment);
         let keeps_events = row.is_some_and(|row| row.events_from.is_some());
         if keeps_events && self.db.dialect() == Dialect::Postgres {
             self.notifying.call_once(|| self.spawn(self.clone().notify()));
@@ -159,11 +166,12 @@ impl Feed {
         }
     }
 
+    /// Reads these tasks' rows, and gives their watchers a hint.
     async fn refresh(&self, ids: Vec<String>) {
         if ids.is_empty() {
             return;
         }
-        let as_of = self.clock.load(Relaxed);
+        let as_of = self.commits.load(Relaxed);
         match tasks::revisions(&self.db, &ids).await {
             Ok(revisions) => {
                 for id in &ids {
@@ -185,7 +193,7 @@ impl Feed {
     async fn listen(self: Arc<Self>) {
         let mut backoff = Backoff::default();
         loop {
-            // Polling is enough, so the connection is left for work that needs it.
+            // While the server is short of connections, we give up this one and rely on polling.
             while self.db.is_crowded() {
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
@@ -208,6 +216,7 @@ impl Feed {
         }
     }
 
+    /// The watched tasks that other processes name in these notifications.
     fn watched_among(&self, payloads: &[String]) -> Vec<String> {
         let from_others = payloads.iter().filter(|payload| !payload.starts_with(&self.name));
         let hashes: HashSet<_> = from_others
@@ -222,7 +231,8 @@ impl Feed {
         keys.map(|(_, id)| id.clone()).collect()
     }
 
-    /// Notifies after the commit, never in it. Hashes, not ids: any role can listen.
+    /// Notifies other processes of this one's commits. A `NOTIFY` inside a commit would hold its lock
+    /// while the disk syncs, so it is sent afterwards. It holds hashes, since any role can listen.
     async fn notify(self: Arc<Self>) {
         loop {
             self.has_news.notified().await;
@@ -262,7 +272,7 @@ impl Drop for Watcher {
     }
 }
 
-/// FNV-1a, since every version on every replica must agree on it.
+/// The hash is FNV-1a, which stays the same across processes and releases.
 pub(crate) fn hash(id: &str) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     hasher.write(id.as_bytes());

@@ -1,4 +1,8 @@
-//! Reading one task's log in order: from memory while it keeps up, and from rows when it does not.
+//! Reads one task's log in order, for a sender, a subscriber or a webhook.
+//!
+//! The log has an entry for each version of the task. A follower takes entries from the change feed
+//! when they follow on from its position, and otherwise from the database. Where the entries that it
+//! needs are not there, it gives a *snapshot*: the whole task, which replaces all that came before.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::model::log::{Entry, Position};
 use crate::model::row::{FullTask, TaskRow};
 
-/// Each read takes about this much, going by the size of the events that the last one found.
+/// A read asks for as many rows as should come to this size, judging by the last read's largest event.
 const BYTES_PER_READ: usize = 256 << 10;
 const FIRST_READ: i64 = 32;
 const LONGEST_READ: i64 = 512;
@@ -26,7 +30,7 @@ pub(crate) enum OnGap {
     Fail,
 }
 
-/// Every method can be dropped at any point, or called again after an error, and loses nothing.
+/// No entry is lost if a call is dropped half way, or is made again after an error.
 pub(crate) struct Follower {
     db: Arc<Database>,
     watcher: Watcher,
@@ -34,16 +38,16 @@ pub(crate) struct Follower {
     owner: Option<Arc<str>>,
     created_at: i64,
     on_gap: OnGap,
-    /// The position of the last entry in `ready`.
+    /// The position of the last entry that has been read. It may still be waiting in `ready`.
     position: Position,
-    /// The task's row at `position`. `None` while the log may go further.
+    /// The task's row when `position` was the end of its log. `None` if there may be more to read.
     head: Option<RowMark>,
     ready: VecDeque<Entry>,
     rows_per_read: i64,
 }
 
 impl Follower {
-    /// Follows from `row`. The `watcher` must be older than the read that gave it.
+    /// Follows the log from `row` on. The `watcher` must have been made before `row` was read.
     pub fn new(
         db: Arc<Database>,
         watcher: Watcher,
@@ -70,14 +74,14 @@ impl Follower {
         Self { position, head: None, ..self }
     }
 
-    /// Passes over the entries that are left, and goes on with a snapshot.
+    /// Drops the entries that have not been given yet. The next entry is a snapshot.
     pub async fn skip_to_snapshot(&mut self) -> Result<()> {
         self.read_snapshot().await?;
         self.ready.drain(..self.ready.len() - 1);
         Ok(())
     }
 
-    /// The version of the last entry that has been read, given or not.
+    /// The version of the last entry that has been read, whether or not it has been given.
     pub fn version(&self) -> i64 {
         self.position.version
     }
@@ -99,7 +103,8 @@ impl Follower {
             match self.watcher.take()? {
                 None => return Ok(None),
                 Some(News::Hint(hint)) => self.head = self.head.filter(|head| hint == Some(*head)),
-                // The hint that follows deals with a segment that does not fit.
+                // Events that do not follow on from our position are skipped. The hint that comes
+                // after them then makes us read the database.
                 Some(News::Committed(segment, revision)) => {
                     self.ready.extend(segment.entries_after(self.position).into_iter().flatten());
                     if let Some(last) = self.ready.back() {
@@ -124,7 +129,8 @@ impl Follower {
         }
     }
 
-    /// Whether a turn was open at the last entry. Ask once [`Self::try_next`] has given `None`.
+    /// Whether a turn was open at the last entry. The answer holds only once [`Self::try_next`] has
+    /// given `None`.
     pub fn is_leased(&self) -> bool {
         self.head.is_none_or(|head| head.lease_token.is_some())
     }
@@ -134,27 +140,21 @@ impl Follower {
         let read = log::entries(&self.db, &self.id, after.version, self.rows_per_read).await?;
         let (row, mut stored) = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
-        if row.position() == after {
-            self.head = Some(RowMark::of(&row));
-            return Ok(());
-        }
-        let own = stored.first().map(|it| it.position).filter(|it| it.version == after.version);
-        let was_replaced = row.version <= after.version || own.is_some_and(|own| own != after);
-        if was_replaced || row.events_from.is_none_or(|from| from > after.version + 1) {
-            return self.read_snapshot().await;
-        }
-        stored.retain(|entry| entry.position.version > after.version);
-        let last = stored.last().map(|entry| entry.position);
-        match last.filter(|last| last.version == after.version + stored.len() as i64) {
-            Some(last) => {
+        let positions = Vec::from_iter(stored.iter().map(|entry| entry.position));
+        match continuity(after, &row, &positions) {
+            Continuity::UpToDate => self.head = Some(RowMark::of(&row)),
+            Continuity::GoesOnTo(last) => {
+                stored.retain(|entry| entry.position.version > after.version);
                 self.ready = self.decode(stored)?;
                 self.position = last;
                 self.head = (last == row.position()).then(|| RowMark::of(&row));
-                Ok(())
             }
-            None if self.on_gap == OnGap::Snapshot => self.read_snapshot().await,
-            None => Err(Error::Lagged { id: self.id.clone() }),
+            Continuity::Expired if self.on_gap == OnGap::Fail => {
+                return Err(Error::Lagged { id: self.id.clone() });
+            }
+            Continuity::Expired | Continuity::NeedsSnapshot => self.read_snapshot().await?,
         }
+        Ok(())
     }
 
     fn decode(&mut self, stored: Vec<StoredEntry>) -> Result<VecDeque<Entry>> {
@@ -183,6 +183,70 @@ impl Follower {
         match row.created_at == self.created_at && row.is_visible_to(self.owner.as_deref()) {
             true => Ok(()),
             false => Err(Error::not_found(&self.id)),
+        }
+    }
+}
+
+/// How the log in the database relates to a follower's position.
+#[derive(Debug, PartialEq)]
+enum Continuity {
+    UpToDate,
+    /// The entries that were read follow on without a gap, up to this position.
+    GoesOnTo(Position),
+    /// No entries lead from the position to the task. Either a failover or a restore has replaced that
+    /// part of its history, or its writer kept no events.
+    NeedsSnapshot,
+    /// The entries that follow the position have been deleted for their age.
+    Expired,
+}
+
+/// `read` holds the positions of the entries that were read, from the version of `after` on.
+fn continuity(after: Position, row: &TaskRow, read: &[Position]) -> Continuity {
+    if row.position() == after {
+        return Continuity::UpToDate;
+    }
+    let (own, later) = match read.split_first() {
+        Some((first, later)) if first.version == after.version => (Some(*first), later),
+        _ => (None, read),
+    };
+    let was_replaced = row.version <= after.version || own.is_some_and(|own| own != after);
+    if was_replaced || row.events_from.is_none_or(|from| from > after.version + 1) {
+        return Continuity::NeedsSnapshot;
+    }
+    let last = later.last().filter(|last| last.version == after.version + later.len() as i64);
+    last.map_or(Continuity::Expired, |last| Continuity::GoesOnTo(*last))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Continuity::*;
+    use super::*;
+    use crate::model::tests::{stored, task};
+
+    #[test]
+    fn a_follower_goes_on_only_where_the_log_continues_its_own() {
+        let at = |version| Position { version, write_id: version * 10 };
+        let other = |version| Position { version, write_id: -1 };
+        // The follower is at version 3. Each case has the task's position, the first version that
+        // kept its event, and the entries that were read.
+        let table: [(Position, Option<i64>, &[Position], Continuity); 10] = [
+            (at(3), None, &[], UpToDate),
+            (at(5), Some(1), &[at(3), at(4), at(5)], GoesOnTo(at(5))),
+            (at(9), Some(4), &[at(4), at(5)], GoesOnTo(at(5))),
+            (at(6), Some(1), &[at(5), at(6)], Expired),
+            (at(6), Some(1), &[], Expired),
+            (at(5), Some(1), &[other(3), at(4), at(5)], NeedsSnapshot),
+            (other(3), Some(1), &[], NeedsSnapshot),
+            (at(2), Some(1), &[], NeedsSnapshot),
+            (at(5), None, &[at(4), at(5)], NeedsSnapshot),
+            (at(5), Some(5), &[at(4), at(5)], NeedsSnapshot),
+        ];
+        for (case, (Position { version, write_id }, events_from, read, expected)) in
+            table.into_iter().enumerate()
+        {
+            let row = stored(task(a2a::TaskState::Working)).row;
+            let row = TaskRow { version, write_id, events_from, ..row };
+            assert_eq!(continuity(at(3), &row, read), expected, "case {case}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What the feed holds for one watcher until it looks.
+//! Holds the change feed's news for one watcher until it looks: the latest hint, and the events that
+//! runs in this process have committed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,14 +11,14 @@ use crate::db::queries::tasks::RowMark;
 use crate::error::{Error, Result};
 use crate::model::log::Segment;
 
-/// A reader that is further behind than this reads rows.
+/// Past this size, a mailbox takes no more events. Its watcher reads them from the database instead.
 const MAILBOX_BYTES: usize = 1 << 20;
 
-/// Enough of a task's row to tell whether it is worth reading. `None` if the task is gone.
+/// Enough of a task's row to tell whether it has changed. `None` if the task is gone.
 pub(crate) type Hint = Option<RowMark>;
 
 pub(crate) enum News {
-    /// A run in this process committed these events, which left the task at this revision.
+    /// A run in this process committed these events, which left the task's row like this.
     Committed(Arc<Segment>, RowMark),
     Hint(Hint),
 }
@@ -32,7 +33,7 @@ pub(super) struct Mailbox {
 struct Mail {
     segments: VecDeque<(Arc<Segment>, RowMark)>,
     weight: usize,
-    /// The latest hint, and the feed's clock when it was true.
+    /// The latest hint, and the feed's count of commits when it was true.
     hint: Option<(Hint, u64)>,
     is_hint_unread: bool,
     is_closed: bool,
@@ -43,7 +44,7 @@ impl Mailbox {
         Self { wants_events, mail: Mutex::default(), arrived: Notify::new() }
     }
 
-    /// A hint that is older than the last one is dropped, since it would only cause a read.
+    /// Drops a hint that repeats the last one or is older, since it would only cause a needless read.
     pub fn post(&self, hint: Hint, as_of: u64, segment: Option<&Arc<Segment>>) {
         let mut mail = self.mail.lock();
         if mail.hint.is_some_and(|(last, last_as_of)| last == hint || last_as_of > as_of) {
@@ -66,7 +67,7 @@ impl Mailbox {
         self.arrived.notify_one();
     }
 
-    /// Events come before the hint, which is about the last of them or something later.
+    /// Gives the events first. The hint comes last, since it is at least as new as they are.
     pub fn take(&self) -> Result<Option<News>> {
         let mut mail = self.mail.lock();
         if let Some((segment, revision)) = mail.segments.pop_front() {
@@ -83,5 +84,45 @@ impl Mailbox {
     /// Returns when there may be news.
     pub async fn arrival(&self) {
         self.arrived.notified().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::log::Position;
+
+    /// Posts each revision, as of a count of commits and with events of some weight. Returns what the
+    /// watcher then finds.
+    fn news(wants_events: bool, posts: &[(i64, u64, Option<usize>)]) -> String {
+        let mailbox = Mailbox::new(wants_events);
+        for &(revision, as_of, weight) in posts {
+            let after = Position { version: 0, write_id: 0 };
+            let segment = |weight| Arc::new(Segment { after, write_id: 0, events: vec![], weight });
+            let hint = Some(RowMark { revision, lease_token: None });
+            mailbox.post(hint, as_of, weight.map(segment).as_ref());
+        }
+        let found = std::iter::from_fn(|| mailbox.take().unwrap()).map(|news| match news {
+            News::Committed(_, mark) => format!("events {}", mark.revision),
+            News::Hint(hint) => format!("hint {}", hint.unwrap().revision),
+        });
+        Vec::from_iter(found).join(", ")
+    }
+
+    #[test]
+    fn a_watcher_gets_the_events_that_fit_and_then_the_newest_hint() {
+        let (small, full) = (Some(1), Some(MAILBOX_BYTES));
+        let table: [(bool, &[_], &str); 6] = [
+            (true, &[(1, 1, small), (2, 2, small)], "events 1, events 2, hint 2"),
+            (false, &[(1, 1, small), (2, 2, small)], "hint 2"),
+            (true, &[(1, 1, full), (2, 2, small)], "events 1, hint 2"),
+            (true, &[(1, 1, small), (1, 2, small)], "events 1, hint 1"),
+            // A poll that began before a commit reports after it.
+            (true, &[(2, 2, small), (1, 1, None)], "events 2, hint 2"),
+            (true, &[(2, 2, small), (3, 2, None)], "events 2, hint 3"),
+        ];
+        for (wants_events, posts, expected) in table {
+            assert_eq!(news(wants_events, posts), expected);
+        }
     }
 }

@@ -1,6 +1,7 @@
-//! Every metric, through the `metrics` facade. Without the feature, these functions do nothing.
+//! Records the crate's metrics, through the `metrics` crate. Without that feature, these functions
+//! do nothing.
 //!
-//! The only label that varies is the agent's name. No id is ever one.
+//! No label holds a task's id or an owner, since each value of a label costs a time series.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use ::metrics::{
 
 use crate::model::run::Phase;
 
-/// Gives the recorder the help texts.
+/// Registers the help text of each metric.
 pub(crate) fn describe() {
     #[cfg(feature = "metrics")]
     {
@@ -43,7 +44,7 @@ pub(crate) fn committed(time: Duration, writes: u64) {
     }
 }
 
-/// Counts a run until it is dropped.
+/// Counts one run in the gauge of runs, until this is dropped.
 pub(crate) struct RunGauge(#[cfg(feature = "metrics")] Gauge);
 
 pub(crate) fn run(agent: &Arc<str>, phase: Phase) -> RunGauge {

@@ -1,4 +1,14 @@
-//! All concurrency: the write queue and its cache, long reads, and the change feed.
+//! The machinery between the store's public methods and its SQL.
+//!
+//! ```text
+//! write/    queues writes, and commits many at once
+//! bases     remembers what each caller last saw of a task, so that its update undoes no edit
+//! feed      tells those who wait on a task that it has changed
+//! mailbox   holds that news for one of them
+//! follower  reads one task's events in order, as they come
+//! walk      reads any number of tasks in bounded memory
+//! clock, metrics
+//! ```
 
 pub(crate) mod bases;
 pub(crate) mod clock;

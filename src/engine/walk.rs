@@ -1,4 +1,7 @@
-//! Reading any number of tasks in bounded memory.
+//! Reads any number of tasks in bounded memory, for exports, streams and checks.
+//!
+//! It first *chooses* tasks, by reading only their ids and sizes. It then reads them in groups whose
+//! total size is limited.
 
 use std::collections::VecDeque;
 
@@ -13,7 +16,6 @@ const FEW_MATCHES: usize = 8192;
 const GROUP_TASKS: usize = 256;
 const GROUP_BYTES: i64 = 2 << 20;
 
-/// Chooses tasks first and reads them after, in groups of bounded size.
 pub(crate) struct Walk {
     filter: Filter,
     parts: Parts,
@@ -24,7 +26,7 @@ pub(crate) struct Walk {
 }
 
 impl Walk {
-    /// Goes in id order, which no write changes, so it meets each task once.
+    /// Goes in the order of ids. No write changes that order, so each task is met exactly once.
     pub fn new(filter: Filter, parts: Parts) -> Self {
         let chosen = VecDeque::new();
         Self { filter, parts, chosen, last_chosen: None, exhausted: false }
@@ -35,20 +37,20 @@ impl Walk {
         Self { chosen: keys.collect(), exhausted: true, ..Self::new(Filter::default(), Parts::ALL) }
     }
 
-    /// Settles on the first `limit` matches in `order` instead.
+    /// Chooses the first `limit` matches in `order`, and no others.
     pub async fn choose(&mut self, source: impl Fetch, order: Order<'_>, limit: i64) -> Result<()> {
         self.chosen.extend(listing::keys(source, &self.filter, order, limit).await?);
         self.exhausted = true;
         Ok(())
     }
 
-    /// Reads the tasks that are chosen from last to first.
+    /// Reverses the order in which the chosen tasks are read.
     pub fn reverse(&mut self) {
         self.chosen.make_contiguous().reverse();
     }
 
-    /// No index holds an owner's or a state's tasks in id order. Sorting a few of them spares a
-    /// walk through every id.
+    /// No index holds an owner's or a state's tasks in the order of ids. If there are only a few, it
+    /// is quicker to choose them all and sort them here than to go through every id in the table.
     async fn choose_all_if_few(&mut self, source: impl Fetch) -> Result<()> {
         self.choose(source, Order::Any, FEW_MATCHES as i64 + 1).await?;
         if self.chosen.len() > FEW_MATCHES {
@@ -58,7 +60,7 @@ impl Walk {
         Ok(())
     }
 
-    /// The next group, or `None` at the end. A task that cannot be read is an error in its place.
+    /// The next group, or `None` at the end. A damaged task is an error among the others.
     pub async fn next(&mut self, mut source: impl Fetch) -> Result<Option<Vec<Result<FullTask>>>> {
         if self.last_chosen.is_none() && !self.exhausted && self.filter.narrows_by_state() {
             self.choose_all_if_few(&mut source).await?;

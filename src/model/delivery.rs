@@ -1,4 +1,4 @@
-//! A delivery is one push config's place in its task's log. The log is the outbox, so no event is
+//! A delivery is one push config's place in its task's log. The log holds the events, so none is
 //! copied.
 //!
 //! | `due_ms` | `claim` | `tries` | The delivery is |
@@ -96,6 +96,11 @@ impl StoredDelivery {
 
     pub fn is_claimed(&self) -> bool {
         self.row.claim.is_some() && !self.is_due()
+    }
+
+    /// A claim that has expired counts as due, so another replica can take over from a dead one.
+    pub fn may_be_claimed_by(&self, agent: &str) -> bool {
+        self.is_due() && self.row.agent == agent
     }
 
     pub fn is_behind(&self) -> bool {

@@ -112,8 +112,7 @@ impl Dispatcher {
         let alerted = std::mem::take(&mut self.alerted);
         let wanted = BTreeSet::from_iter(alerted.iter().chain(found.iter().flatten()).cloned());
         let has_room = self.claims.len() < MOST_CLAIMS;
-        let may_claim =
-            |it: &StoredDelivery| has_room && it.is_due() && it.row.agent == *self.agent;
+        let may_claim = |it: &StoredDelivery| has_room && it.may_be_claimed_by(&self.agent);
         let mut locked = self.claims.exchange(&wanted, may_claim).await?;
         if found.is_some() {
             self.locked_at_search = locked.len();

@@ -1,5 +1,7 @@
-//! One commit. If every write in it came with a plan, that is all that is sent. Otherwise the tasks
-//! are locked and read first, and the writes planned against what is there.
+//! Commits one batch of writes.
+//!
+//! If every write came with a plan, the plans are sent as they are. Otherwise the batch's tasks are
+//! first locked and read, and the writes are planned from what is there.
 
 use std::mem;
 use std::sync::Arc;
@@ -16,8 +18,8 @@ use crate::model::row::TaskRow;
 /// A batch stops growing at this size.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
-/// Afterwards each queued is refused, or has a plan that is committed, or is unplanned and must go
-/// again. Returns the ids of the tasks that were evicted to make room.
+/// On success, each write's stage says what became of it: a planned one is committed, and an unplanned
+/// one must be tried again. Returns the ids of the tasks that were deleted to keep within the cap.
 pub(super) async fn commit(
     db: &Arc<Database>,
     writes: &mut [QueuedWrite],
@@ -76,13 +78,15 @@ async fn commit_locked(
     };
     send(session, writes, &evictions).await?;
     session.commit().await?;
-    // A write that an earlier try turns out to have committed has only been seen on this server.
+    // If an earlier try turns out to have committed, we have yet to hear that the standbys have it.
     if writes.iter().any(|queued| queued.in_doubt.is_some()) {
         session.await_standbys().await?;
     }
     Ok(evictions.iter().map(|eviction| eviction.id().to_owned()).collect())
 }
 
+/// The plan for one write, now that its task is locked. It first settles whether a try whose reply was
+/// lost has committed, so that no write is applied twice.
 async fn decide(
     session: &mut Session,
     queued: &mut QueuedWrite,
@@ -109,7 +113,7 @@ async fn decide(
     }
 }
 
-/// Applies the writes' plans, and drops each plan that turns out stale.
+/// Applies the plans. One whose task has changed since it was made does nothing, and is dropped.
 async fn send(
     session: &mut Session,
     writes: &mut [QueuedWrite],

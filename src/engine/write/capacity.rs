@@ -1,4 +1,6 @@
-//! The cap on the number of tasks. Creates that it covers run under one lock, across processes.
+//! Enforces the cap on the number of tasks, by deleting those that ended longest ago.
+//!
+//! With a cap, every commit that creates a task holds one lock that all processes share.
 
 use super::queued::{QueuedWrite, Stage};
 use crate::db::queries::{retention, tasks};
@@ -9,10 +11,10 @@ use crate::model::plan::Plan;
 use crate::model::state::state_named;
 use crate::model::write::{Op, Write};
 
-/// A store far above its cap comes down to it by this many a commit.
+/// If the store is already above its cap, each commit deletes up to this many more than it needs to.
 const MAX_EXTRA_EVICTIONS: i64 = 256;
 
-/// Rows read beyond those needed, in case some are damaged.
+/// This many more ended tasks are read than are needed, in case some are damaged.
 const SPARE_VICTIMS: i64 = 8;
 
 pub(super) fn may_create(write: &Write) -> bool {
@@ -40,8 +42,8 @@ impl Counts {
     }
 }
 
-/// Returns the deletes that let the writes' creates in. A create that cannot fit is refused, and one
-/// whose room is held by another write goes again.
+/// Returns the deletes that make room for the batch's new tasks. A create is refused if open tasks
+/// fill the cap. It is tried again later if the tasks that could go are locked by others.
 pub(super) async fn make_room(
     session: &mut Session,
     writes: &mut [QueuedWrite],
@@ -55,12 +57,13 @@ pub(super) async fn make_room(
     }
 
     let wanted = batch_size + SPARE_VICTIMS + (total - cap).clamp(0, MAX_EXTRA_EVICTIONS);
-    // A row that cannot be read is left for `verify` to name; it must not stop every create.
     let ended = retention::lock_earliest_ended(&mut *session, wanted).await?;
     if (ended.len() as i64) < wanted {
-        // A receiver that is down must not stop new tasks, so those that wait for it take no room.
+        // An ended task is kept while it owes a webhook. Such tasks do not count against the cap, or a
+        // receiver that is down would stop all new tasks.
         total -= retention::count_owed(session).await? as i64;
     }
+    // A damaged row is skipped, since it must not stop every create. `verify` reports it.
     let ended = ended.into_iter().flatten();
     let ended =
         Vec::from_iter(ended.filter(|row| writes.iter().all(|queued| queued.write.id != row.id)));

@@ -1,4 +1,5 @@
-//! Writing inside the application's transaction, where no lane can batch or retry.
+//! Writes a task inside the application's own transaction. Such a write does not go through a lane, so
+//! it is neither batched nor retried after an outage.
 
 use std::slice;
 
@@ -11,7 +12,8 @@ use crate::model::limits::is_key;
 use crate::model::plan::Rules;
 use crate::model::write::{Outcome, Write};
 
-/// A create can lose a race for its id, and is then planned against the winner.
+/// A missing task has no row to lock, so someone else can create it first. The write is then planned
+/// again.
 const TRIES: usize = 3;
 
 impl Writer {
@@ -20,7 +22,8 @@ impl Writer {
         if !is_key(&write.id) {
             return self.rehearse(write);
         }
-        // The transaction holds a row of the counts until it ends, so new tasks use none of a lane's.
+        // The transaction keeps its row of the counts locked for as long as it lasts. So it uses rows
+        // that no lane does.
         let shard =
             connection.dialect().pick(0, COUNT_SHARDS + random_id().rem_euclid(COUNT_SHARDS));
         let rules = Rules { shard, ..self.lanes[0].1 };
@@ -42,7 +45,7 @@ impl Writer {
         Err(Error::AlreadyExists { id: write.id.clone() })
     }
 
-    /// Call it once that transaction has committed, to spare this process's watchers a poll.
+    /// Call it once that transaction has committed, so that this process's watchers hear at once.
     pub fn publish(&self, write: &Write, outcome: &Outcome) {
         self.shared.publish(write, outcome);
     }

@@ -1,4 +1,5 @@
-//! Group commit: which waiting writes share the next commit, and what becomes of each.
+//! A lane is one queue of writes, with one commit in flight. This file picks the writes that share the
+//! next commit, answers their callers, and decides what to do when a commit fails.
 
 use std::collections::{HashSet, VecDeque};
 use std::mem;
@@ -22,7 +23,7 @@ const BATCH_WRITES: usize = 256;
 pub(super) struct Lane {
     shared: Arc<WriteContext>,
     rules: Rules,
-    /// In order of arrival, which is the order that writes to one task keep.
+    /// In order of arrival. Writes to the same task are always committed in this order.
     waiting: VecDeque<QueuedWrite>,
     backoff: Backoff,
     attempt_timeout: AttemptTimeout,
@@ -40,7 +41,7 @@ impl Lane {
         }
     }
 
-    /// There is no timer: a batch is whatever arrived during the last commit.
+    /// A batch is whatever arrived during the last commit, so an idle lane adds no delay.
     pub async fn run(mut self, mut arrivals: UnboundedReceiver<QueuedWrite>) {
         loop {
             while let Ok(queued) = arrivals.try_recv() {
@@ -64,7 +65,8 @@ impl Lane {
         }
     }
 
-    /// At most one write to each task, sorted by id so that all processes lock in one order.
+    /// Takes at most one write for each task. They are sorted by id, so that all processes lock rows
+    /// in the same order and cannot deadlock.
     fn next_batch(&mut self) -> Vec<QueuedWrite> {
         let now = Instant::now();
         let (mut batch, mut passed_over) = (Vec::<QueuedWrite>::new(), Vec::new());
@@ -131,7 +133,7 @@ impl Lane {
         for mut queued in writes {
             match mem::take(&mut queued.stage) {
                 Stage::Refused(refusal) => {
-                    // Another process may have deleted the task, whose text must not stay here.
+                    // Another process may have deleted the task, so its text must leave our cache too.
                     if matches!(refusal, Error::NotFound { .. }) {
                         self.shared.forget(&queued.write.id);
                     }
@@ -155,8 +157,8 @@ impl Lane {
         let (Some(fault), Some(cause)) = (error.fault(), error.cause()) else {
             return writes.into_iter().for_each(|queued| queued.answer(Err(Error::Closed)));
         };
-        let was_alone = writes.len() == 1;
-        if fault == Fault::Refused && was_alone {
+        let remedy = remedy(fault, writes.len());
+        if remedy == Remedy::GiveUp {
             return writes.remove(0).answer(Err(error));
         }
         tracing::warn!(error = %error, writes = writes.len(), "a commit failed; trying again");
@@ -170,18 +172,59 @@ impl Lane {
                 queued.in_doubt = Some(plan);
             }
             queued.start_over(Some(cause));
-            if matches!(fault, Fault::Refused | Fault::Locked) {
+            if remedy != Remedy::PauseLane {
                 queued.company = Company::Alone;
             }
-            if fault == Fault::Locked && was_alone {
+            if remedy == Remedy::DelayWrite {
                 queued.not_before = Some(queued.backoff.next());
             }
         }
-        // Writes that were never tried fail for the same reason, if their time runs out.
-        if matches!(fault, Fault::Lost | Fault::Standby | Fault::Busy) {
+        if remedy == Remedy::PauseLane {
+            // A write that times out before its first try can then still name the cause.
             self.waiting.iter_mut().for_each(|queued| queued.start_over(Some(cause)));
             tokio::time::sleep_until(self.backoff.next()).await;
         }
         self.put_back(writes);
+    }
+}
+
+/// What a lane does after a commit has failed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Remedy {
+    /// The whole database is in trouble, so the lane waits and then tries the same batch.
+    PauseLane,
+    /// One of the writes is the cause, so each is tried alone.
+    SplitBatch,
+    /// This write's row is locked. It waits, while other tasks' writes go on.
+    DelayWrite,
+    /// This write would fail in the same way again, so its caller gets the error.
+    GiveUp,
+}
+
+fn remedy(fault: Fault, writes: usize) -> Remedy {
+    match (fault, writes) {
+        (Fault::Lost | Fault::Standby | Fault::Busy, _) => Remedy::PauseLane,
+        (Fault::Locked, 1) => Remedy::DelayWrite,
+        (Fault::Refused, 1) => Remedy::GiveUp,
+        (Fault::Locked | Fault::Refused, _) => Remedy::SplitBatch,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Remedy::*;
+    use super::*;
+
+    #[test]
+    fn a_write_is_given_up_only_when_it_is_refused_alone() {
+        for (fault, alone, in_a_batch) in [
+            (Fault::Lost, PauseLane, PauseLane),
+            (Fault::Standby, PauseLane, PauseLane),
+            (Fault::Busy, PauseLane, PauseLane),
+            (Fault::Locked, DelayWrite, SplitBatch),
+            (Fault::Refused, GiveUp, SplitBatch),
+        ] {
+            assert_eq!((remedy(fault, 1), remedy(fault, 2)), (alone, in_a_batch), "{fault:?}");
+        }
     }
 }

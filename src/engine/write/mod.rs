@@ -1,7 +1,19 @@
-//! The write path. Every change to a task goes through [`Writer::submit`].
+//! The write path. Every change to a task goes through [`Writer`].
 //!
-//! A write is planned in its caller's task, then waits in the lane that its id maps to. Each lane
-//! commits whatever is waiting as one batch, and answers only after the commit.
+//! A write is first *planned*: `model/plan.rs` turns it into the rows to change. If the cache has the
+//! task, the caller plans at once, and the plan applies only if the task is still as cached. The write
+//! then waits in a *lane*, which its task's id picks. A lane commits all that is waiting as one batch,
+//! and answers each caller after the commit.
+//!
+//! ```text
+//! lane            picks each batch, and deals with its failure
+//! batch           commits one batch
+//! under_lock      plans a write from the locked row, when the cache cannot
+//! queued          one write in a lane
+//! cache           the last written state of each open task
+//! capacity        enforces the cap on the number of tasks
+//! in_transaction  writes on the application's connection, without a lane
+//! ```
 
 mod batch;
 mod cache;
@@ -31,17 +43,18 @@ use crate::model::plan::{Plan, PlanError, Rules};
 use crate::model::write::{Op, Outcome, TaskView, Write};
 use crate::options::StoreOptions;
 
-/// Postgres spreads each count over this many rows, so that lanes and replicas rarely share one.
+/// On Postgres, each count of tasks is spread over this many rows, so that two commits rarely wait
+/// for the same one.
 const COUNT_SHARDS: i64 = 16;
 
-/// The queue is measured in these, and every write takes at least one.
+/// The size of the write queue is counted in units of this many bytes. Each write takes at least one.
 const QUEUE_UNIT_BYTES: usize = 2048;
 
 pub(crate) struct Writer {
     shared: Arc<WriteContext>,
     lanes: Vec<(mpsc::UnboundedSender<QueuedWrite>, Rules)>,
     hasher: RandomState,
-    /// Bounds the unbounded channels: a queued holds its share until it is answered.
+    /// Limits the memory of all lanes together. A write holds its units until it is answered.
     room: Arc<Semaphore>,
     room_units: u32,
 }
@@ -56,11 +69,12 @@ struct WriteContext {
 
 impl WriteContext {
     fn forget(&self, id: &str) {
+        // Freeing a large task takes time, so that is done after the lock is released.
         let displaced = self.cache.lock().set(id, None);
         drop(displaced);
     }
 
-    /// Tells the cache and the watchers what a commit has made of `write`.
+    /// Passes the result of a committed write to the cache and the change feed.
     fn publish(&self, write: &Write, outcome: &Outcome) {
         let displaced = self.cache.lock().set(&write.id, outcome.view.as_ref());
         drop(displaced);
@@ -116,7 +130,7 @@ impl Writer {
         self.submit_against(write, view, Instant::now() + self.shared.db.settings.timeout).await
     }
 
-    /// As [`Self::submit`], for a caller that has just read the task.
+    /// As [`Self::submit`], but plans from `view` and not from the cache.
     pub async fn submit_against(
         &self,
         write: Write,
@@ -127,12 +141,12 @@ impl Writer {
         let (lane, rules) =
             &self.lanes[self.hasher.hash_one(&write.id) as usize % self.lanes.len()];
         if !is_key(&write.id) {
-            // No such task can exist, so the answer needs no database.
+            // No task can have this id, so the answer needs no database.
             return self.rehearse(&write);
         }
         let plan = self.plan_optimistically(&write, view.as_ref(), *rules);
         let weight = plan.as_ref().map_or_else(|| write.weight(), |plan| Ok(plan.weight()))?;
-        // However large it is, it leaves room for the other lanes' writes.
+        // No write takes more than half of the queue, so a huge one does not stop all others.
         let units =
             (weight / QUEUE_UNIT_BYTES + 1).min(self.room_units.div_ceil(2) as usize) as u32;
         let room = tokio::time::timeout_at(deadline, self.room.clone().acquire_many_owned(units));
@@ -141,13 +155,13 @@ impl Writer {
             return Err(timed_out(timeout, Some(full)).into());
         };
         let room = room.map_err(|_| Error::Closed)?;
-        // `view` stays here too, so that the old snapshot is freed in this task and not the lane's.
+        // We keep a clone of `view`, so that the caller frees the old task and the busy lane need not.
         let (queued, ticket) = QueuedWrite::new(write, view.clone(), plan, weight, room);
         lane.send(queued).map_err(|_| Error::Closed)?;
         ticket.answer(deadline, timeout).await
     }
 
-    /// What `write` would come to if its task did not exist. Nothing is written.
+    /// The result that `write` would have if its task did not exist. Nothing is written.
     pub fn rehearse(&self, write: &Write) -> Result<Outcome> {
         match under_lock::planner(write, self.lanes[0].1).plan(None, None) {
             Ok(plan) => Ok(plan.outcome),
@@ -158,7 +172,7 @@ impl Writer {
         }
     }
 
-    /// A plan that can be sent without reading anything first.
+    /// A plan that can be sent without reading anything first. `None` if the lane must read the task.
     fn plan_optimistically(
         &self,
         write: &Write,
@@ -176,7 +190,8 @@ impl Writer {
         {
             return None;
         }
-        // If the reply were lost, the task that it replaces could be taken for its own insert.
+        // Without the task, an import that replaces would be sent as an insert. If its reply were then
+        // lost, the retry could mistake the old task for the one that it had inserted.
         if write.op.replaces() && view.is_none() {
             return None;
         }

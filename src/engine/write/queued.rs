@@ -1,4 +1,4 @@
-//! A write on its way through a lane, and its caller's end of it.
+//! One write while it waits in a lane, and the ticket that its caller waits on.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
 use crate::model::write::{Outcome, TaskView, Write};
 
-/// How far a queued has come in its current try.
+/// How far a write has come in its current try.
 #[derive(Default)]
 pub(super) enum Stage {
     /// The task must be locked and read first.
@@ -23,20 +23,20 @@ pub(super) enum Stage {
     Refused(Error),
 }
 
-/// Whether a queued may share a commit.
+/// Whether a write may share a commit.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Company {
     Batched,
-    /// The queued was in a batch that failed. It now goes by itself, so that only the cause fails.
+    /// Its last batch failed. Each write of that batch is now tried alone, so only the guilty one fails.
     Alone,
 }
 
 pub(super) struct QueuedWrite {
     pub write: Write,
-    /// What the cache held, whose snapshot may spare a read.
+    /// What the cache held when it was queued. If that is still current, the task need not be read.
     pub cached: Option<TaskView>,
     pub stage: Stage,
-    /// The last plan that was sent and never answered. The next try looks for it first.
+    /// The last plan that was sent and got no reply. The next try first checks whether it committed.
     pub in_doubt: Option<Box<Plan>>,
     pub company: Company,
     pub not_before: Option<Instant>,
@@ -47,13 +47,14 @@ pub(super) struct QueuedWrite {
     _room: OwnedSemaphorePermit,
 }
 
-/// What a caller that runs out of time can be told.
+/// What the tries so far have come to. A caller whose time runs out gets its error from this.
 #[derive(Default)]
 struct Attempts {
     maybe_written: bool,
     last_cause: Option<DatabaseError>,
 }
 
+/// The caller's end of a [`QueuedWrite`].
 pub(super) struct Ticket {
     id: String,
     attempts: Arc<Mutex<Attempts>>,
@@ -102,12 +103,13 @@ impl QueuedWrite {
         self.mutation().map_or(self.weight, Mutation::len)
     }
 
+    /// False once the caller has stopped waiting.
     pub fn is_wanted(&self) -> bool {
         !self.reply.is_closed()
     }
 
-    /// Call just before sending. If the caller has been told that nothing was written, the plan is
-    /// dropped, so that this stays true.
+    /// Call it just before the plan is sent. If the caller has already timed out, and so was told that
+    /// nothing was written, the plan is dropped to keep that true.
     pub fn mark_sent(&mut self) {
         let mut attempts = self.attempts.lock();
         if self.is_wanted() {

@@ -1,4 +1,4 @@
-//! Planning a write against its task's locked row, on any connection.
+//! Plans a write from its task's row, once that row is locked and so cannot change.
 
 use std::slice;
 
@@ -16,7 +16,8 @@ pub(super) fn planner(write: &Write, rules: Rules) -> Planner<'_> {
     Planner { write, rules, revision: random_id() }
 }
 
-/// Reads whatever the planner asks for. `cached` may spare a read of the task's content.
+/// Plans the write, and reads whatever more the planner asks for. If `cached` is still current, the
+/// task's content need not be read.
 pub(super) async fn plan(
     db: &mut impl Fetch,
     write: &Write,

@@ -184,3 +184,20 @@ fn a_write_adds_wakes_and_prunes_only_where_there_can_be_deliveries() {
         assert_eq!(asked, expected, "case {case}");
     }
 }
+
+#[test]
+fn a_replica_may_claim_what_is_due_for_its_own_agent() {
+    for (agent, claim, due_ms, may_claim) in [
+        ("own", None, Some(100), true),
+        ("own", Some(1), Some(100), true),
+        ("own", Some(1), Some(101), false),
+        ("own", None, Some(101), false),
+        ("own", None, None, false),
+        ("other", None, Some(100), false),
+    ] {
+        let row = DeliveryRow { agent: agent.to_owned(), claim, due_ms, ..DeliveryRow::default() };
+        let head = Position { version: 1, write_id: 1 };
+        let stored = StoredDelivery { row, head, is_leased: false, has_ended: false, now_ms: 100 };
+        assert_eq!(stored.may_be_claimed_by("own"), may_claim, "{:?}", stored.row);
+    }
+}

@@ -1,8 +1,11 @@
 //! Opening a turn, carrying it on, and canceling it.
 
 use super::*;
+use crate::model::delivery::Announce;
+use crate::model::reason::Reason;
 use crate::model::run::{Accept, CancelRequest, Phase, RunEdit, RunRow};
 use crate::model::time::date_time;
+use crate::model::timeline::Cause;
 use crate::model::write::Progress;
 
 const LEASE_MS: i64 = 30_000;
@@ -257,5 +260,37 @@ fn a_turn_leaves_a_wait_only_where_its_task_is_interrupted_and_there_is_a_deadli
             }
             edit => assert!(!waits && edit == RunEdit::Delete, "{:?}", row.state),
         }
+    }
+}
+
+#[test]
+fn a_failure_from_outside_ends_any_task_that_is_open() {
+    let fail = || Op::Fail { reason: Reason::WebhookFailed, message_id: "m".to_owned() };
+    assert_eq!(summary(&plan_write(&write(fail()), None, None)), "nothing");
+    assert_eq!(summary(&plan(fail(), &stored(task(Completed)))), "nothing");
+    for view in [running(task(Working)), stored(task(InputRequired))] {
+        let sent = mutation(plan(fail(), &view));
+        let row = sent.after().unwrap();
+        assert_eq!((&row.state, row.lease_token), (&Failed, None));
+        assert!(sent.related().unwrap().run == Some(RunEdit::Delete));
+    }
+}
+
+#[test]
+fn the_outbox_is_alerted_unless_there_is_no_config_or_a_sender_follows_already() {
+    let status = || progress(&running(task(Working)), Working);
+    let table = [
+        (accept(message("hi"), Some("c"), None), false, false),
+        (accept(message("hi"), Some("c"), Some(config("a", "1"))), false, true),
+        (answer(), true, true),
+        (advance(status()), true, false),
+        (advance(Progress { cause: Some(Cause::Claim), ..status() }), true, true),
+        (Op::Cancel(CancelRequest::default()), true, true),
+    ];
+    for (case, (op, existed, is_alerted)) in table.into_iter().enumerate() {
+        let plain = write(op);
+        assert_eq!(plain.agent_to_alert(existed), None, "case {case}");
+        let by_replica = Write { announce: Announce::Register("agent".into()), ..plain };
+        assert_eq!(by_replica.agent_to_alert(existed).is_some(), is_alerted, "case {case}");
     }
 }
