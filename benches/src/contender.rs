@@ -12,7 +12,7 @@ use sqlx::postgres::PgConnectOptions;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{PgPool, SqlitePool};
 
-use crate::baseline::{self, Baseline};
+use crate::naive::{self, Naive};
 use crate::place::{Kind, Place};
 
 /// A comparison of two releases sets this, since it has no use for the other stores.
@@ -22,7 +22,7 @@ pub static OURS_ALONE: AtomicBool = AtomicBool::new(false);
 pub enum Contender {
     Ours,
     Peer,
-    Baseline,
+    Naive,
     /// On SQLite, the peer as it comes: `synchronous=NORMAL`.
     PeerDefault,
 }
@@ -70,7 +70,7 @@ pub struct Listed {
 }
 
 impl Contender {
-    pub const AT_EQUAL_DURABILITY: [Self; 3] = [Self::Ours, Self::Peer, Self::Baseline];
+    pub const AT_EQUAL_DURABILITY: [Self; 3] = [Self::Ours, Self::Peer, Self::Naive];
 
     pub fn all(kind: Kind) -> Vec<Self> {
         let extra = (kind == Kind::Sqlite).then_some(Self::PeerDefault);
@@ -99,15 +99,15 @@ impl Contender {
             (Self::Peer, Kind::Postgres) => {
                 Store::Peer(Box::new(peer::PostgresTaskStore::from_pool(postgres().await?).await?))
             }
-            (Self::Baseline, Kind::Sqlite) => {
+            (Self::Naive, Kind::Sqlite) => {
                 let pool = sqlite().await?;
-                sqlx::raw_sql(baseline::SCHEMA).execute(&pool).await?;
-                Store::Sdk(Box::new(Baseline(pool)))
+                sqlx::raw_sql(naive::SCHEMA).execute(&pool).await?;
+                Store::Sdk(Box::new(Naive(pool)))
             }
-            (Self::Baseline, Kind::Postgres) => {
+            (Self::Naive, Kind::Postgres) => {
                 let pool = postgres().await?;
-                sqlx::raw_sql(baseline::SCHEMA).execute(&pool).await?;
-                Store::Sdk(Box::new(Baseline(pool)))
+                sqlx::raw_sql(naive::SCHEMA).execute(&pool).await?;
+                Store::Sdk(Box::new(Naive(pool)))
             }
         })
     }

@@ -1,11 +1,11 @@
 //! The benchmark. `scripts/bench` runs it, and `docs/performance.md` explains each row.
 
-mod baseline;
 mod bulk;
 mod commits;
 mod contender;
 mod data;
 mod lists;
+mod naive;
 mod place;
 mod report;
 mod runs;

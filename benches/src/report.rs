@@ -21,7 +21,7 @@ pub fn turns(contenders: usize, rounds: usize) -> impl Iterator<Item = usize> {
 }
 
 pub fn heading(kind: Kind) {
-    println!("\n| {kind:?} | This crate | Peer | Baseline | Times better than the peer |");
+    println!("\n| {kind:?} | This crate | Peer | Naive | Times better than the peer |");
     println!("|---|--:|--:|--:|--:|");
 }
 
@@ -41,8 +41,8 @@ pub fn compare(work: &str, better: Better, samples: &Samples) {
         Better::Higher => figure(medians[0] / peer),
         Better::Lower => figure(peer / medians[0]),
     };
-    let [ours, peer, baseline] = [0, 1, 2].map(|n| figure(medians[n]));
-    println!("| {work} | {ours} | {peer} | {baseline} | {} |", ratio(medians[1]));
+    let [ours, peer, naive] = [0, 1, 2].map(|n| figure(medians[n]));
+    println!("| {work} | {ours} | {peer} | {naive} | {} |", ratio(medians[1]));
     if let Some(&unsynced) = medians.get(3) {
         let label = "... against the peer's default, which does not sync";
         println!("| {label} | {ours} | {} | | {} |", figure(unsynced), ratio(unsynced));

@@ -12,7 +12,7 @@ pub const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS by_state ON tasks (state, status_time);
     CREATE INDEX IF NOT EXISTS by_context ON tasks (context_id, status_time)";
 
-pub struct Baseline<DB: sqlx::Database>(pub Pool<DB>);
+pub struct Naive<DB: sqlx::Database>(pub Pool<DB>);
 
 fn failed(error: impl ToString) -> A2AError {
     A2AError::internal(error.to_string())
@@ -22,9 +22,9 @@ fn status_time(task: &Task) -> i64 {
     task.status.timestamp.and_then(|time| time.timestamp_nanos_opt()).unwrap_or(0)
 }
 
-macro_rules! baseline {
+macro_rules! naive {
     ($database:ty) => {
-        impl Baseline<$database> {
+        impl Naive<$database> {
             async fn write(&self, sql: &'static str, task: Task) -> Result<u64, A2AError> {
                 let query = sqlx::query_scalar(sql).bind(&task.id).bind(&task.context_id);
                 let query = query.bind(format!("{:?}", task.status.state)).bind(status_time(&task));
@@ -35,7 +35,7 @@ macro_rules! baseline {
         }
 
         #[async_trait]
-        impl TaskStore for Baseline<$database> {
+        impl TaskStore for Naive<$database> {
             async fn create(&self, task: Task) -> Result<u64, A2AError> {
                 let sql = "INSERT INTO tasks VALUES ($1, $2, $3, $4, 1, $5) RETURNING version";
                 self.write(sql, task).await
@@ -54,7 +54,7 @@ macro_rules! baseline {
             }
 
             async fn begin_cancel(&self, _: &str) -> Result<Task, A2AError> {
-                Err(failed("the benchmark cancels nothing in the baseline"))
+                Err(failed("the benchmark cancels nothing in the naive store"))
             }
 
             async fn list(&self, asked: &ListTasksRequest) -> Result<ListTasksResponse, A2AError> {
@@ -93,5 +93,5 @@ macro_rules! baseline {
     };
 }
 
-baseline!(sqlx::Sqlite);
-baseline!(sqlx::Postgres);
+naive!(sqlx::Sqlite);
+naive!(sqlx::Postgres);
