@@ -31,10 +31,8 @@ pub(crate) struct Runs {
     pub acceptor: Arc<Acceptor>,
     pub canceler: Arc<Canceler>,
     pub shutdown: Shutdown,
-    /// In a shutdown, the heartbeat goes on until the last run has stopped.
+    /// The other chores stop as soon as a shutdown begins, but the heartbeat outlasts the last run.
     stop_heartbeat: CancellationToken,
-    /// The other chores stop as soon as a shutdown begins.
-    stop_chores: CancellationToken,
 }
 
 impl Runs {
@@ -81,9 +79,8 @@ impl Runs {
             resume: options.resume,
             draining: shutdown.draining.clone(),
         });
-        let (stop_heartbeat, stop_chores) =
-            (shutdown.stopped.child_token(), shutdown.draining.child_token());
-        let runs = Self { acceptor, canceler, shutdown, stop_heartbeat, stop_chores };
+        let stop_heartbeat = shutdown.stopped.child_token();
+        let runs = Self { acceptor, canceler, shutdown, stop_heartbeat };
         runs.start_lease_chores(store);
         runs.start_queue_chores(store);
         runs
@@ -113,8 +110,8 @@ impl Runs {
             beats: beats(),
         };
         tokio::spawn(heartbeat.run(self.stop_heartbeat.clone()));
-        tokio::spawn(rescuer.run(self.stop_chores.clone()));
-        tokio::spawn(sweeper.run(self.stop_chores.clone()));
+        tokio::spawn(rescuer.run(self.shutdown.draining.clone()));
+        tokio::spawn(sweeper.run(self.shutdown.draining.clone()));
     }
 
     /// The chores for turns that wait in the database. Each starts only if the options need it.
@@ -131,8 +128,8 @@ impl Runs {
                 resumer: Arc::new(resumer),
             };
             let keeper = ParkedKeeper { store: store.clone(), agent_name: agent_name() };
-            tokio::spawn(claimer.run(self.stop_chores.clone()));
-            tokio::spawn(keeper.run(self.stop_chores.clone()));
+            tokio::spawn(claimer.run(self.shutdown.draining.clone()));
+            tokio::spawn(keeper.run(self.shutdown.draining.clone()));
         }
         if resume.is_some() || kit.rules.await_input_for.is_some() {
             let deadlines = Deadlines {
@@ -141,15 +138,15 @@ impl Runs {
                 recovery: kit.recovery.clone(),
                 work: self.shutdown.work.clone(),
             };
-            tokio::spawn(deadlines.run(self.stop_chores.clone()));
+            tokio::spawn(deadlines.run(self.shutdown.draining.clone()));
         }
     }
 
     /// Ends the chores once the last run has finished by itself. Clients' streams stay open.
     pub async fn stop_when_idle(&self) {
         self.shutdown.work.wait().await;
-        self.stop_chores.cancel();
-        // The claimer may have been about to start one more.
+        // From here on no run is claimed, but one may have been just before.
+        self.shutdown.draining.cancel();
         self.shutdown.work.wait().await;
         self.stop_heartbeat.cancel();
     }

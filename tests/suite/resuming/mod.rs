@@ -4,6 +4,7 @@ mod checkpoints;
 mod crashes;
 mod deadlines;
 pub mod doomed;
+mod dropping;
 mod handover;
 mod puppet;
 mod queue;
