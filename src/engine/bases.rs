@@ -1,11 +1,13 @@
 //! Remembers what each caller last saw of a task, so that its next update undoes nobody's edit.
 //!
-//! The SDK's `update` gives a whole task, and does not say which version it was made from. If someone
-//! has edited the task meanwhile, storing it as given would erase that edit. So we note each task that
-//! a caller writes or reads: its *base*. `model/merge.rs` compares the three to keep the edit.
+//! The SDK's `update` is a *plain update*: it gives a whole task, and does not say which version it
+//! was made from. An *edit* is a write that is made from the stored task, such as `append_message`. A
+//! plain update that is stored as given would erase any edit since its caller last looked. So we note
+//! each task that a caller writes or reads, as that caller's *base*. `model/merge.rs` compares the base,
+//! the given task and the stored one, and keeps the edits. Of two plain updates, the last still wins.
 //!
-//! A base is an *outline*, which has hashes and no text. So it is small, and holds nothing that was
-//! deleted.
+//! A base is an *outline*, which has hashes and no text. So it is small, and no erased text stays in
+//! memory here.
 
 use std::sync::Arc;
 use std::thread::ThreadId;
@@ -32,10 +34,11 @@ const ENTRY_BYTES: usize = 256;
 
 /// One clone of the store, in one Tokio task.
 ///
-/// Both are needed. The SDK's handler polls the agent in the same Tokio task that makes its updates,
-/// but what the agent reads through its own clone never reaches the handler's copy of the task.
+/// The Tokio task alone would not tell callers apart. The SDK polls the agent in the same Tokio task
+/// that makes its own updates, and what the agent reads must not count as seen by the SDK.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Caller {
+    /// Tells this clone from the others.
     handle: u64,
     /// A future that is run by `block_on` has a thread, and no Tokio task.
     context: Result<tokio::task::Id, ThreadId>,
@@ -51,7 +54,7 @@ impl Caller {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tier {
     /// Open tasks that were written or read through the SDK's `TaskStore` trait.
-    Running,
+    Open,
     Other,
 }
 
@@ -70,14 +73,14 @@ struct TaskBases {
     /// The stored task, as this process last saw it.
     latest: Sighting,
     /// The oldest comes first.
-    copies: Vec<TaskCopy>,
+    copies: Vec<SeenTask>,
     /// Callers whose update has just found the task gone, and the digest of what each gave.
     missed: Vec<(Caller, u64)>,
     weight: usize,
 }
 
 /// The task as one caller has it.
-struct TaskCopy {
+struct SeenTask {
     caller: Caller,
     obtained: Obtained,
     outline: Arc<Outline>,
@@ -115,7 +118,7 @@ impl Bases {
             // Readers of one version share an outline.
             let outline =
                 if entry.latest.stamp == stamp { &entry.latest.outline } else { &seen.outline };
-            entry.add(TaskCopy {
+            entry.add(SeenTask {
                 caller,
                 obtained: Obtained::Read,
                 outline: outline.clone(),
@@ -130,7 +133,7 @@ impl Bases {
         for shelf in self.0.lock().iter_mut() {
             if let Some(mut entry) = shelf.take(&task.id) {
                 let outline = Arc::new(Outline::of(task));
-                entry.1.add(TaskCopy {
+                entry.1.add(SeenTask {
                     caller,
                     obtained: Obtained::PartialRead,
                     outline,
@@ -155,7 +158,7 @@ impl Bases {
         let outline = if edits.is_some() { Outline::of(stored).into() } else { given.clone() };
         self.with_entry(stored, tier, Sighting { outline, stamp }, |entry, seen| {
             found.into_iter().chain([seen]).for_each(|sighting| entry.observe(sighting));
-            entry.add(TaskCopy { caller, obtained: Obtained::Given, outline: given, edits });
+            entry.add(SeenTask { caller, obtained: Obtained::Given, outline: given, edits });
         });
     }
 
@@ -169,7 +172,8 @@ impl Bases {
     }
 
     /// Whether `caller` is creating the very task that its last update found deleted, as the SDK's
-    /// handler does. The note is removed, so a second create is allowed.
+    /// handler does. That create is refused, since it would bring a deleted task back. The note is
+    /// removed here, so a later create is allowed.
     pub fn take_missed(&self, id: &str, caller: Caller, given: &Outline) -> bool {
         self.0.lock().iter_mut().find_map(|shelf| shelf.tasks.get_mut(id)).is_some_and(|entry| {
             let own = entry.missed.extract_if(.., |(earlier, _)| *earlier == caller).next();
@@ -186,15 +190,13 @@ impl Bases {
     ) {
         let [running, other] = &mut *self.0.lock();
         let known = running.take(&task.id);
-        let is_running =
-            !task.status.state.is_terminal() && (known.is_some() || tier == Tier::Running);
+        let is_open = !task.status.state.is_terminal() && (known.is_some() || tier == Tier::Open);
         let (id, mut entry) = known.or_else(|| other.take(&task.id)).unwrap_or_else(|| {
             let (copies, missed) = (Vec::with_capacity(2), Vec::new());
             (task.id.clone(), TaskBases { latest: seen.clone(), copies, missed, weight: 0 })
         });
         change(&mut entry, seen);
-        let (shelf, tier) =
-            if is_running { (running, Tier::Running) } else { (other, Tier::Other) };
+        let (shelf, tier) = if is_open { (running, Tier::Open) } else { (other, Tier::Other) };
         shelf.put((id, entry));
         // The newest entry stays, however large it is.
         while shelf.bytes > TIER_BYTES[tier as usize]
@@ -216,7 +218,7 @@ impl Shelf {
         let edits = entry.copies.iter().flat_map(|copy| &copy.edits);
         entry.weight = ENTRY_BYTES
             + id.len()
-            + entry.copies.capacity() * size_of::<TaskCopy>()
+            + entry.copies.capacity() * size_of::<SeenTask>()
             + distinct.map(|same| same[0].outline.weight).sum::<usize>()
             + edits.map(|edits| edits.weight()).sum::<usize>();
         self.bytes += entry.weight;
@@ -229,7 +231,7 @@ impl TaskBases {
     /// of the most similar callers. The SDK creates a task in one Tokio task, and then updates it from
     /// another through the same clone of the store.
     fn candidates(&self, caller: Caller) -> Vec<Base> {
-        let closeness = |copy: &TaskCopy| {
+        let closeness = |copy: &SeenTask| {
             let is_same_clone = copy.caller.handle == caller.handle;
             (is_same_clone, copy.caller.context == caller.context)
         };
@@ -250,8 +252,8 @@ impl TaskBases {
 
     /// Takes a new look at the stored task. If it has been edited, each copy is marked as lacking that.
     ///
-    /// Reads can arrive here out of order. A read from before an edit then undoes the mark, and the
-    /// next look at the task makes it again.
+    /// Reads can arrive here out of order. A read from before an edit looks like the opposite edit,
+    /// and the two cancel out. The next look at the task then finds the edit again.
     fn observe(&mut self, seen: Sighting) {
         if seen.stamp.is_edited_since(self.latest.stamp) {
             let edits = Difference::between(&self.latest.outline, &seen.outline);
@@ -264,20 +266,21 @@ impl TaskBases {
         self.latest = seen;
     }
 
-    fn add(&mut self, copy: TaskCopy) {
-        // A write replaces all of the caller's earlier copies. A read replaces only earlier reads that
-        // lack no edit, since the caller may have passed a copy on, as the SDK does to its agent.
+    fn add(&mut self, copy: SeenTask) {
+        // After a write, the caller has only what it wrote. After a read, it may still update from an
+        // earlier copy: the SDK reads a task for a client while its agent goes on from the one before.
+        // So a read keeps what the caller last wrote, and any earlier read that lacks an edit.
         let is_given = copy.obtained == Obtained::Given;
         self.copies.retain(|old| {
             old.caller != copy.caller
                 || (!is_given && (old.obtained == Obtained::Given || old.edits.is_some()))
         });
         let is_alike =
-            |(_, old): &(usize, &TaskCopy)| (old.obtained == Obtained::Given) == is_given;
+            |(_, old): &(usize, &SeenTask)| (old.obtained == Obtained::Given) == is_given;
         let alike = || self.copies.iter().enumerate().filter(is_alike);
         if alike().count() >= CALLERS_PER_TASK {
             // It is best to drop a copy that another caller also has, since it can still be found.
-            let is_shared = |(at, old): &(usize, &TaskCopy)| {
+            let is_shared = |(at, old): &(usize, &SeenTask)| {
                 self.copies[at + 1..].iter().any(|later| {
                     later.caller.handle == old.caller.handle
                         && Arc::ptr_eq(&later.outline, &old.outline)
@@ -289,7 +292,7 @@ impl TaskBases {
         self.copies.push(copy);
     }
 
-    /// Limits the memory for clients that poll a streaming task, and each read another version. An old
+    /// Saves memory when many clients poll a streaming task and each sees a different version. An old
     /// read that lacks no edit is given a later read's outline. The merge comes out the same, since
     /// the two differ only by plain updates.
     fn thin_reads(&mut self) {
@@ -322,12 +325,12 @@ fn memory_is_bounded_and_no_crowd_of_readers_displaces_a_running_task() {
     let stamp = |version: usize| Stamp { version: version as i64, ..Stamp::default() };
     let (bases, agent, running) = (Bases::default(), Caller::current(0), task("running", 0));
     let given = Arc::new(Outline::of(&running));
-    bases.note_given(agent, given.clone(), None, (&running, stamp(0)), Tier::Running);
+    bases.note_given(agent, given.clone(), None, (&running, stamp(0)), Tier::Open);
     for n in 1..20_000 {
         let reader = Caller::current(n as u64);
         bases.note_read(reader, &task(&n.to_string(), 0), stamp(0), Tier::Other);
         if n < 4 * CALLERS_PER_TASK {
-            bases.note_read(reader, &task("running", n), stamp(n), Tier::Running);
+            bases.note_read(reader, &task("running", n), stamp(n), Tier::Open);
         }
     }
     assert!(Arc::ptr_eq(&bases.find("running", agent, &given).unwrap().outline, &given));
@@ -346,9 +349,9 @@ fn polling_a_long_stream_takes_little_memory() {
     for version in 1..=1000 {
         task.artifacts.as_mut().unwrap()[0].parts.push(a2a::Part::text("chunk"));
         let (given, stamp) = (Outline::of(&task).into(), Stamp { version, ..Stamp::default() });
-        bases.note_given(Caller::current(0), given, None, (&task, stamp), Tier::Running);
-        bases.note_read(Caller::current(version as u64), &task, stamp, Tier::Running);
+        bases.note_given(Caller::current(0), given, None, (&task, stamp), Tier::Open);
+        bases.note_read(Caller::current(version as u64), &task, stamp, Tier::Open);
     }
-    let bytes = bases.0.lock()[Tier::Running as usize].bytes;
+    let bytes = bases.0.lock()[Tier::Open as usize].bytes;
     assert!(bytes < 48 << 10, "{bytes}");
 }

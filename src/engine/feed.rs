@@ -5,7 +5,7 @@
 //! tasks. A hint holds no content, so the watcher then reads the database. That makes a repeated hint
 //! harmless, and a lost one only a delay until the next poll.
 //!
-//! A commit by a run in this process also passes on its events, which spares watchers that read.
+//! A commit by a run in this process also passes on its events, so watchers need not read them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;

@@ -105,10 +105,10 @@ impl Follower {
                 Some(News::Hint(hint)) => self.head = self.head.filter(|head| hint == Some(*head)),
                 // Events that do not follow on from our position are skipped. The hint that comes
                 // after them then makes us read the database.
-                Some(News::Committed(segment, revision)) => {
+                Some(News::Committed(segment, mark)) => {
                     self.ready.extend(segment.entries_after(self.position).into_iter().flatten());
                     if let Some(last) = self.ready.back() {
-                        (self.position, self.head) = (last.position, Some(revision));
+                        (self.position, self.head) = (last.position, Some(mark));
                     }
                 }
             }

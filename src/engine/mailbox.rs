@@ -50,12 +50,12 @@ impl Mailbox {
         if mail.hint.is_some_and(|(last, last_as_of)| last == hint || last_as_of > as_of) {
             return;
         }
-        if let Some((segment, revision)) = segment.zip(hint)
+        if let Some((segment, mark)) = segment.zip(hint)
             && self.wants_events
             && mail.weight < MAILBOX_BYTES
         {
             mail.weight += segment.weight;
-            mail.segments.push_back((segment.clone(), revision));
+            mail.segments.push_back((segment.clone(), mark));
         }
         (mail.hint, mail.is_hint_unread) = (Some((hint, as_of)), true);
         drop(mail);
@@ -70,9 +70,9 @@ impl Mailbox {
     /// Gives the events first. The hint comes last, since it is at least as new as they are.
     pub fn take(&self) -> Result<Option<News>> {
         let mut mail = self.mail.lock();
-        if let Some((segment, revision)) = mail.segments.pop_front() {
+        if let Some((segment, mark)) = mail.segments.pop_front() {
             mail.weight -= segment.weight;
-            return Ok(Some(News::Committed(segment, revision)));
+            return Ok(Some(News::Committed(segment, mark)));
         }
         if mail.is_closed {
             return Err(Error::Closed);

@@ -84,8 +84,8 @@ impl PossibleCopy {
             Joining::OpenTurn { shows_task } => {
                 (shows_task.then_some(StreamResponse::Task(task)), Until::TurnEnds)
             }
-            Joining::EndedTurn { is_snapshot_stale } => {
-                if is_snapshot_stale {
+            Joining::EndedTurn { must_read_again } => {
+                if must_read_again {
                     (task, follower) = store.snapshot_and_follower(id, OnGap::Snapshot).await?;
                 }
                 (Some(result_of(task, original.reply_id)), Until::FirstEvent)
@@ -103,15 +103,15 @@ enum Joining {
         shows_task: bool,
     },
     EndedTurn {
-        /// Whether the snapshot may be from before the turn's end.
-        is_snapshot_stale: bool,
+        /// Set if the snapshot may be from before the turn's end.
+        must_read_again: bool,
     },
 }
 
 /// `is_leased` and `version` are those of a snapshot that was read before `original`.
 fn joining(original: &StoredReceipt, is_leased: bool, version: i64, is_streaming: bool) -> Joining {
     if !is_leased || original.is_superseded || original.reply_id.is_some() {
-        return Joining::EndedTurn { is_snapshot_stale: is_leased || original.reply_id.is_some() };
+        return Joining::EndedTurn { must_read_again: is_leased || original.reply_id.is_some() };
     }
     // Like the original, a blocking copy gets nothing before the agent's first event, which may be a
     // bare message. A queued one is shown its task at once, so that it can cancel.
@@ -151,9 +151,9 @@ mod tests {
             (running(), true, 3, true, OpenTurn { shows_task: true }),
             (running(), true, 4, false, OpenTurn { shows_task: true }),
             (queued, true, 3, false, OpenTurn { shows_task: true }),
-            (running(), false, 5, false, EndedTurn { is_snapshot_stale: false }),
-            (superseded, true, 5, true, EndedTurn { is_snapshot_stale: true }),
-            (replied, false, 4, false, EndedTurn { is_snapshot_stale: true }),
+            (running(), false, 5, false, EndedTurn { must_read_again: false }),
+            (superseded, true, 5, true, EndedTurn { must_read_again: true }),
+            (replied, false, 4, false, EndedTurn { must_read_again: true }),
         ];
         for (case, (original, is_leased, version, is_streaming, expected)) in
             table.into_iter().enumerate()

@@ -25,7 +25,7 @@ pub(super) type Configure = dyn FnOnce(DefaultRequestHandler) -> DefaultRequestH
 /// The code of the marker error. JSON-RPC and A2A use none near it.
 const PASSED: i32 = i32::MIN;
 
-const OWN_PUSH_STORE: &str = "a push store was installed through `configure`, and would lose \
+const USERS_PUSH_STORE: &str = "a push store was installed through `configure`, and would lose \
     webhooks at every deploy; remove it, and call `push_notifications` on the handler's builder";
 
 tokio::task_local! {
@@ -37,10 +37,10 @@ tokio::task_local! {
 
 pub(super) struct Gate {
     sdk: DefaultRequestHandler,
-    has_own_push_store: bool,
+    has_users_push_store: bool,
 }
 
-/// Any request but a send, or one for the agent's card.
+/// Every request except a send and a request for the extended card.
 pub(super) enum Method<'a> {
     GetTask(&'a GetTaskRequest),
     ListTasks(&'a ListTasksRequest),
@@ -58,8 +58,8 @@ impl Gate {
         // If `configure` installs a push store, the SDK drops ours, and with it this `Arc`.
         let installed = Arc::new(());
         let mut was_installed = None;
-        // Building a sender panics on a machine without root certificates. `configure` cannot build
-        // one there either, so there is nothing to detect.
+        // The SDK wants an HTTP client with a push store. Building one panics on a machine without
+        // root certificates. `configure` cannot build one there either, so there is nothing to detect.
         if (has_webhooks || !configure.is_empty())
             && let Ok(unused) = catch_unwind(|| HttpPushSender::new(None))
         {
@@ -68,24 +68,24 @@ impl Gate {
             sdk = sdk.with_push_notifications(configs, unused);
         }
         sdk = configure.into_iter().fold(sdk, |sdk, configure| configure(sdk));
-        let has_own_push_store = was_installed.is_some_and(|ours| ours.strong_count() == 0);
-        if has_own_push_store {
-            tracing::error!("{OWN_PUSH_STORE}");
+        let has_users_push_store = was_installed.is_some_and(|ours| ours.strong_count() == 0);
+        if has_users_push_store {
+            tracing::error!("{USERS_PUSH_STORE}");
         }
-        Self { sdk, has_own_push_store }
+        Self { sdk, has_users_push_store }
     }
 
     /// Fails if `configure` has done something that this handler cannot honour.
     pub fn check_setup(&self) -> crate::Result<()> {
-        match self.has_own_push_store {
-            true => Err(Error::Config(OWN_PUSH_STORE.to_owned())),
+        match self.has_users_push_store {
+            true => Err(Error::Config(USERS_PUSH_STORE.to_owned())),
             false => Ok(()),
         }
     }
 
     /// The same check, for a request that would otherwise reach that push store, or need it.
     fn refuse_bad_setup(&self) -> Result<(), A2AError> {
-        self.check_setup().map_err(|_| A2AError::internal(OWN_PUSH_STORE))
+        self.check_setup().map_err(|_| A2AError::internal(USERS_PUSH_STORE))
     }
 
     /// `store` is scoped to the sender.
@@ -98,18 +98,18 @@ impl Gate {
     ) -> Result<(), A2AError> {
         self.refuse_bad_setup()?;
         let configuration = request.configuration.as_ref();
-        let read_from = configuration
-            .and_then(|it| it.task_push_notification_config.as_ref())
-            .map(|_| request.message.task_id.as_ref().map(|_| store.clone()));
+        let has_push_config =
+            configuration.is_some_and(|it| it.task_push_notification_config.is_some());
+        let continues_task = request.message.task_id.is_some();
         let ask = async {
             match is_streaming {
                 true => verdict(self.sdk.send_streaming_message(params, request).await),
                 false => verdict(self.sdk.send_message(params, request).await),
             }
         };
-        match read_from {
-            Some(read_from) => READ_FROM.scope(read_from, ask).await,
-            None => ask.await,
+        match has_push_config {
+            true => READ_FROM.scope(continues_task.then(|| store.clone()), ask).await,
+            false => ask.await,
         }
     }
 
@@ -145,8 +145,10 @@ impl Gate {
 
 fn verdict<T>(answer: Result<T, A2AError>) -> Result<(), A2AError> {
     match answer {
-        Err(error) if error.code != PASSED => Err(error),
-        _ => Ok(()),
+        Err(error) if error.code == PASSED => Ok(()),
+        Err(refusal) => Err(refusal),
+        // Only a handler that `configure` has put in place of ours could get this far.
+        Ok(_) => Err(A2AError::internal("`configure` must return the handler that it is given")),
     }
 }
 
@@ -179,7 +181,7 @@ impl TaskStore for NoTasks {
         }
     }
 
-    /// Only a send with a push config gets this far, and it is stopped where that would be saved.
+    /// Only a send with a push config gets this far, and it is stopped when the config is saved.
     async fn create(&self, _: Task) -> Result<TaskVersion, A2AError> {
         Ok(1)
     }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::gate::Method;
 use super::push_configs;
 use super::replica_handler::ReplicaHandler;
-use super::reply::{Reply, Until, trimmed};
+use super::reply::{Reply, Until, with_history_length};
 use super::send::Sending;
 use crate::SqlTaskStore;
 use crate::engine::follower::OnGap;
@@ -41,7 +41,7 @@ impl RequestHandler for ReplicaHandler {
         let store = admit(self, params, &request.tenant, Method::GetTask(&request)).await?;
         let task = store.peek(&request.id).await?;
         let task = task.ok_or_else(|| A2AError::task_not_found(&request.id))?;
-        Ok(trimmed(task, request.history_length))
+        Ok(with_history_length(task, request.history_length))
     }
 
     async fn list_tasks(

@@ -18,7 +18,7 @@ use super::owners::{OwnerOf, Owners};
 use crate::engine::clock::random_id;
 use crate::options::LONGEST_WAIT;
 use crate::runs::{DurableAgent, Identity, Plain, ResumeOptions, RunOptions, Runs};
-use crate::webhooks::{Outbox, Sender, SentBy, WebhookOptions};
+use crate::webhooks::{Courier, Outbox, SentBy, WebhookOptions};
 use crate::{Result, SqlTaskStore};
 
 const MOST_RUNS: usize = 1_000_000;
@@ -295,8 +295,8 @@ impl ReplicaHandlerBuilder {
     /// Sets any other option of the SDK's handler, such as its capabilities or an authorizer.
     ///
     /// Set push notifications with [`Self::push_notifications`]. A push store that is installed
-    /// here would lose webhooks at every deploy, so it is refused: every send fails, and so does
-    /// [`ReplicaHandler::health`].
+    /// here would lose webhooks at every deploy, so it is refused: [`ReplicaHandler::health`], every
+    /// send and every method on push configs fail.
     pub fn configure(
         mut self,
         configure: impl FnOnce(DefaultRequestHandler) -> DefaultRequestHandler + Send + 'static,
@@ -305,7 +305,7 @@ impl ReplicaHandlerBuilder {
         self
     }
 
-    /// Builds the handler, and starts renewing leases and recovering orphaned tasks.
+    /// Builds the handler, and starts renewing leases and recovering dead replicas' tasks.
     ///
     /// # Panics
     ///
@@ -325,7 +325,7 @@ impl ReplicaHandlerBuilder {
         let copies = self.runs.deduplicate_for.map(|time| Copies::new(agent_name.clone(), time));
         let outbox = self.push.map(|config| {
             let sending = SentBy::Replica { name: name.clone(), lease_period: *lease_period };
-            Outbox::start(Sender::new(store.clone(), &config, self.webhooks, sending), agent_name)
+            Outbox::start(Courier::new(store.clone(), &config, self.webhooks, sending), agent_name)
         });
         let runs = Runs::start(self.agent, &store, &identity, self.runs);
         let (owners, background) = (Owners { store, owner_of }, Background::new(runs, outbox));

@@ -49,7 +49,7 @@ impl Reply {
                 let reply = (!is_last_event(&event)).then_some(reply);
                 match event {
                     StreamResponse::Task(task) => {
-                        (StreamResponse::Task(trimmed(task, history_length)), reply)
+                        (StreamResponse::Task(with_history_length(task, history_length)), reply)
                     }
                     event => (event, reply),
                 }
@@ -78,7 +78,10 @@ impl Reply {
             Some(message) => return Ok(message),
             None => self.store.peek(id).await?.ok_or_else(|| A2AError::task_not_found(id))?,
         };
-        Ok(SendMessageResponse::Task(trimmed(task, configuration.and_then(|it| it.history_length))))
+        Ok(SendMessageResponse::Task(with_history_length(
+            task,
+            configuration.and_then(|it| it.history_length),
+        )))
     }
 
     async fn next(&mut self) -> Result<Option<StreamResponse>, A2AError> {
@@ -91,7 +94,7 @@ impl Reply {
             let has_stopped = self.stopped.is_cancelled();
             match self.follower.try_next().await {
                 Ok(Some(entry)) => {
-                    // Waiting for the run to end means that the task has failed when the sender hears.
+                    // This waits for the run to end, so that FAILED is stored before the sender hears.
                     if let Some(failure) = &mut self.failure
                         && failure.hides(entry.position.version)
                     {
@@ -144,7 +147,7 @@ fn cut_short(id: &str) -> A2AError {
 }
 
 /// Cuts the task's history to the length that the client asked for.
-pub(super) fn trimmed(task: Task, history_length: Option<i32>) -> Task {
+pub(super) fn with_history_length(task: Task, history_length: Option<i32>) -> Task {
     TaskQuery::new().sdk_history_length(history_length).trim(task)
 }
 

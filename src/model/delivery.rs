@@ -25,7 +25,7 @@ pub(crate) struct DeliveryRow {
     pub agent: String,
     pub sent_version: i64,
     pub sent_write_id: i64,
-    /// A hash of the receiver's origin. Zero until a sender has read the config.
+    /// A hash of the receiver's origin. Zero until a courier has read the config.
     pub host: i64,
     pub claim: Option<i64>,
     pub due_ms: Option<i64>,
@@ -174,7 +174,7 @@ pub(crate) enum Announce {
     Wake,
     /// Each push config also gets one, which this agent's replicas send.
     Register(Arc<str>),
-    /// Their senders are following the log already.
+    /// The outbox is following the log already.
     Nothing,
 }
 

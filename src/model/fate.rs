@@ -17,7 +17,7 @@ pub(crate) enum Fate {
     Fail,
 }
 
-/// What a replica of `own_agent` does with a turn that was interrupted for `reason`. `resumes` says
+/// What a replica of `own_agent` does with a turn that was abandoned for `reason`. `resumes` says
 /// whether that replica has resuming on. `run` is `None` for a turn from format 1, which has no row.
 pub(crate) fn fate(
     state: &TaskState,

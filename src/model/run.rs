@@ -37,7 +37,7 @@ pub(crate) struct RunRow {
     pub accepted_version: i64,
     /// One more than the crashes so far.
     pub attempt: i64,
-    /// RunGauge from the read or the write. An update never moves a deadline that is set.
+    /// Counted from the read or the write. An update never moves a deadline that is set.
     pub deadline_in_ms: Option<i64>,
     /// The time of the status that a wait began with.
     pub status_time: Option<String>,

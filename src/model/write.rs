@@ -54,13 +54,13 @@ impl Write {
         let Announce::Register(agent) = &self.announce else {
             return None;
         };
-        let may_lack_a_sender = match &self.op {
+        let may_be_unclaimed = match &self.op {
             Op::Accept(accept) => existed || accept.push.is_some(),
-            // While an agent runs, the senders that its message started are following the log.
+            // While an agent runs, the outbox holds the claims that it took at its message.
             Op::Advance(progress) => progress.cause.is_some(),
             _ => true,
         };
-        may_lack_a_sender.then_some(agent)
+        may_be_unclaimed.then_some(agent)
     }
 
     /// About how much memory its input takes. Fails if that input could never be stored.

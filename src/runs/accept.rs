@@ -126,7 +126,7 @@ impl Acceptor {
             ..RunRow::default()
         };
         if place.is_parking() {
-            // No replica holds a parked run, so it gets a token that none renews.
+            // No replica holds a parked run, so it gets a token that no heartbeat renews.
             (RunRow { lease_token: Some(random_id()), ..queued }, PARKED_LEASE_MS)
         } else if place.is_waiting() {
             let (lease_token, replica_id) = (Some(lease.token), Some(identity.id));

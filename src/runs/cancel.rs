@@ -21,7 +21,7 @@ use crate::db::queries::runs;
 use crate::engine::clock;
 use crate::model::body::to_json;
 use crate::model::draft::Draft;
-use crate::model::event::status_of;
+use crate::model::event::{is_last_event, status_of};
 use crate::model::row::FullTask;
 use crate::model::run::CancelRequest;
 use crate::model::write::Op;
@@ -55,11 +55,18 @@ impl Canceler {
         id: String,
         info: RequestInfo,
     ) -> Result<Task, A2AError> {
+        // A task that has ended is dealt with by a read, which waits for no lock.
+        let task = read(&store, &id).await?;
+        match &task.status.state {
+            TaskState::Canceled => return Ok(task),
+            state if state.is_terminal() => return Err(A2AError::task_not_cancelable(&id)),
+            _ => drop(task),
+        }
         let canceler = self.clone();
         // Spawned, so that the agent is still called if the client hangs up after the commit.
         let canceled = self.work.spawn(async move {
             canceler.commit_and_call(&store, &id, info).await?;
-            store.peek(&id).await?.ok_or_else(|| A2AError::task_not_found(&id))
+            read(&store, &id).await
         });
         canceled.await.unwrap_or_else(|error| {
             Err(if error.is_panic() { panicked() } else { shutting_down() })
@@ -77,7 +84,7 @@ impl Canceler {
         let request = CancelRequest { reason: None, metadata, own_tokens: own_tokens.clone() };
         let write = self.identity.write(store, id, Op::Cancel(request));
         let outcome = match store.submit("cancel", write).await {
-            // Canceling twice is not an error.
+            // Another request has just canceled it.
             Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => return Ok(()),
             outcome => outcome?,
         };
@@ -91,7 +98,7 @@ impl Canceler {
 
     /// Deletes the row of a run that has lost its lease. If a cancel took the lease, and nobody else
     /// has deleted the row first, this calls the agent.
-    pub(super) async fn close_lost_run(
+    pub(super) async fn clear_lost_run(
         self: &Arc<Self>,
         id: &str,
         token: i64,
@@ -151,7 +158,11 @@ impl Canceler {
         let mut events = self.agent.cancel(info.into_context(&row, None, Some(task.clone())));
         let mut draft = Draft::new(row, task.into(), store.shared.options.max_task_bytes);
         while let Some(event) = events.next().await.transpose()? {
-            let is_last = status_of(&event).is_some_and(|status| status.state.is_terminal());
+            let is_last = match event {
+                // The SDK reads on after a bare message.
+                StreamResponse::Message(_) => keep != Keep::All,
+                _ => is_last_event(&event),
+            };
             if let Some(event) = to_store(event, &draft.task().status, keep) {
                 draft.apply(event, clock::now())?;
                 store.update_whole(draft.task().clone()).await?;
@@ -162,6 +173,10 @@ impl Canceler {
         }
         Ok(())
     }
+}
+
+async fn read(store: &SqlTaskStore, id: &str) -> Result<Task, A2AError> {
+    store.peek(id).await?.ok_or_else(|| A2AError::task_not_found(id))
 }
 
 /// What to store of an event from the agent's `cancel`, for a task whose status is `committed`.

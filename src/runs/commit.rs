@@ -36,7 +36,7 @@ impl Committer {
     /// `stored` is the task's row after the run's last commit. [`Error::Conflict`] means that the
     /// lease is lost.
     ///
-    /// Waiting out an outage is safe, since no other replica can recover the task during one.
+    /// Trying for long is safe. If another replica recovers the task meanwhile, the write is refused.
     pub async fn commit(&self, stored: TaskRow, progress: Progress) -> Result<Committed> {
         let (mut progress, mut backoff) = (Arc::new(progress), Backoff::default());
         loop {
@@ -84,7 +84,7 @@ impl Committer {
     }
 
     fn write(&self, progress: Arc<Progress>) -> Write {
-        // The message that opened the turn made the task's deliveries due, and their senders follow
+        // The message that opened the turn made the task's deliveries due, and the outbox follows
         // the log from then on. So chunks, which are most commits, need not touch those rows.
         let leaves_deliveries = progress.is_only_chunks() || !self.identity.has_webhooks;
         let write =

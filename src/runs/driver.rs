@@ -2,7 +2,7 @@
 //!
 //! One commit is in flight at a time. After an artifact chunk the agent is polled again at once, so
 //! the chunks that arrive during a commit share the next one. After a status or a checkpoint, the
-//! agent waits until that step is committed.
+//! agent waits until that step is committed, which is called a *barrier*.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -57,13 +57,14 @@ pub(super) struct RunStart {
     /// It must have been made before the lease was committed, or it could miss a cancel.
     pub watcher: Watcher,
     pub run: RunRow,
+    /// The task's row and its content, as the database has them now.
     pub stored: TaskRow,
     pub task: Arc<Task>,
     /// The status that the message found. `None` if the message made the task.
     pub prior_status: Option<TaskStatus>,
     pub message: Message,
     pub info: RequestInfo,
-    /// The agent's `stored_task`.
+    /// What the agent is shown of the task, as its context's `stored_task`.
     pub shown_task: Option<Task>,
     pub checkpoint: Option<String>,
     /// `None` if the message's sender is not waiting on this run, as for a resumed one.
@@ -79,6 +80,7 @@ pub(super) struct RunDriver {
     gauge: RunGauge,
     info: RequestInfo,
     steps: Steps,
+    /// The agent's requests to begin a SQL transaction.
     grant_requests: mpsc::UnboundedReceiver<GrantRequest>,
     turn: TurnDraft,
     /// The task's row as last committed.
@@ -160,12 +162,12 @@ impl RunDriver {
                 } else if exit.is_some() || !self.turn.is_open() {
                     return Ok(exit.unwrap_or(Exit::Finished));
                 } else {
-                    self.turn.lift_barrier();
+                    self.turn.let_agent_go_on();
                 }
             }
             let is_active = self.turn.is_open() && self.next_lease.is_none() && exit.is_none();
             if !is_active {
-                // The commit in flight gives up this lease, which must not be taken for losing it.
+                // Our own commit is about to give up or move the lease, so we stop watching for its loss.
                 // The future is dropped and not just ignored, since it may hold a connection.
                 lost.set(None);
             }
@@ -263,7 +265,7 @@ impl RunDriver {
         let transaction = self.turn.sharing.take_transaction();
         if !self.turn.is_open() {
             // The client's next message may arrive as soon as this commit is visible, so the run's
-            // room is freed first. The agent goes before that, to keep within `max_runs`.
+            // room is freed first. The agent is dropped before that, to keep within `max_runs`.
             if !self.turn.has_bare_message() {
                 self.steps = stream::empty().boxed();
             }
@@ -316,11 +318,12 @@ impl RunDriver {
         self.turn.fail(reason)
     }
 
-    /// Also rolls back the agent's transaction. On SQLite, that would block the run's last commit.
+    /// Also rolls back the agent's transaction. Left open on SQLite, it would block the run's last commit.
     fn drop_agent(&mut self) {
         (self.steps, self.turn.sharing) = (stream::empty().boxed(), Sharing::None);
     }
 
+    /// The client that sent the message gets `error` in place of this version's event, and all later.
     fn tell_sender(&self, first_hidden_version: i64, error: A2AError) {
         if let Some(failure) = &self.failure {
             failure.send(first_hidden_version, error);
@@ -329,7 +332,8 @@ impl RunDriver {
 
     /// Does what is left after the loop.
     async fn finish(mut self: Box<Self>, exit: Exit) -> Result<()> {
-        // The SDK polls an agent again after a bare message, so the code after that `yield` runs.
+        // A bare message is a reply without a task. The SDK polls an agent again after one, so that the
+        // code after that `yield` runs.
         let polls_again = matches!(exit, Exit::Finished)
             && self.turn.has_bare_message()
             && self.stored.state == TaskState::Completed;
@@ -354,7 +358,7 @@ impl RunDriver {
             Exit::HandOver => {
                 kit.recovery.park(stored, turn.run().clone(), Reason::Shutdown).await?;
             }
-            Exit::LeaseLost => kit.canceler.close_lost_run(id, lease.token, info).await?,
+            Exit::LeaseLost => kit.canceler.clear_lost_run(id, lease.token, info).await?,
             Exit::Abandon(reason, _) => {
                 // If a commit's reply was lost, the task may have either token.
                 for lease in [&lease].into_iter().chain(&next_lease) {

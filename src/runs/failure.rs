@@ -10,10 +10,10 @@ use tokio::sync::watch;
 /// The first version of the task that the sender must not see, and the error that it gets instead.
 type Failure = Option<(i64, A2AError)>;
 
-/// The run's end. The run drops it once it has written all that it will.
+/// The run's end of the channel. The run drops it once it has written all that it will.
 pub(super) struct FailureSender(watch::Sender<Failure>);
 
-/// The client's end.
+/// The client's end of the channel.
 pub(crate) struct FailureWatch(watch::Receiver<Failure>);
 
 pub(super) fn channel() -> (FailureSender, FailureWatch) {

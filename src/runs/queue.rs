@@ -32,7 +32,7 @@ pub(super) struct RunQueue {
     parking: Mutex<BTreeSet<String>>,
     /// Zero while no run is known to be parked. It rises with each run that this replica parks, so
     /// that a search which began before that does not set it back to zero.
-    parked_count: AtomicU64,
+    park_generation: AtomicU64,
     /// Wakes the chore that claims parked runs.
     pub may_claim: Notify,
 }
@@ -56,7 +56,7 @@ impl RunQueue {
             max_queued: options.max_queued,
             waiting_here: AtomicUsize::new(0),
             parking: Mutex::default(),
-            parked_count: AtomicU64::new(0),
+            park_generation: AtomicU64::new(0),
             may_claim: Notify::new(),
         })
     }
@@ -70,7 +70,7 @@ impl RunQueue {
         let Some(room) = self.room.clone() else {
             return Ok(QueuePlace::default());
         };
-        let is_next = self.parked_count.load(SeqCst) == 0 && self.parking.lock().is_empty();
+        let is_next = self.park_generation.load(SeqCst) == 0 && self.parking.lock().is_empty();
         match (is_next || !may_park).then(|| self.try_enter()).flatten() {
             Some(place) => Ok(place),
             None if may_park => self.wait_in_database(task_id).await,
@@ -123,17 +123,17 @@ impl RunQueue {
     }
 
     pub fn note_parked(&self) {
-        self.parked_count.fetch_add(1, SeqCst);
+        self.park_generation.fetch_add(1, SeqCst);
         self.may_claim.notify_one();
     }
 
     /// Call this before searching for parked runs. Afterwards, call the function that it returns
     /// with whether any are still parked.
     pub fn before_search(&self) -> impl FnOnce(bool) {
-        let seen = self.parked_count.load(SeqCst);
+        let seen = self.park_generation.load(SeqCst);
         move |are_left| match are_left {
-            true => _ = self.parked_count.fetch_max(1, SeqCst),
-            false => _ = self.parked_count.compare_exchange(seen, 0, SeqCst, SeqCst),
+            true => _ = self.park_generation.fetch_max(1, SeqCst),
+            false => _ = self.park_generation.compare_exchange(seen, 0, SeqCst, SeqCst),
         }
     }
 
@@ -170,7 +170,7 @@ impl Drop for QueuePlace {
         match self.0.take() {
             Some((queue, Standing::Running { _room })) => {
                 drop(_room);
-                if queue.parked_count.load(SeqCst) > 0 {
+                if queue.park_generation.load(SeqCst) > 0 {
                     queue.may_claim.notify_one();
                 }
             }

@@ -1,7 +1,9 @@
 //! Deals with a turn that no run will finish: its replica has died or is shutting down, its progress
-//! could not be stored, or its deadline has passed.
+//! could not be stored, or its deadline has passed. The turn is *parked* for another replica to resume,
+//! or *closed* so that its task waits for input, or its task is *failed*. A task that has waited too
+//! long for input, and has no open turn, is failed here too.
 //!
-//! Every write here is conditional on the lease token that was read. So several replicas can try at
+//! Every write here applies only if the task is still as it was read. So several replicas can try at
 //! once, and all but one change nothing.
 
 use std::sync::Arc;
@@ -41,6 +43,7 @@ impl Recovery {
         else {
             return Ok(());
         };
+        // A run's row can be left over from an earlier turn.
         let run = runs::row(db, id).await?.filter(|run| run.belongs_to(&row));
         let agent_name = &*self.identity.agent_name;
         let fate = match fate(&row.state, run.as_ref(), reason, agent_name, self.resumes) {
@@ -56,6 +59,7 @@ impl Recovery {
             fate => fate,
         };
         let stored = self.read_leased(id, token).await?;
+        // If the run has written since we decided, it is alive and its fate may be another.
         match stored.filter(|stored| stored.row.position() == row.position()) {
             Some(stored) if fate == Fate::Close => self.close(stored, run.as_ref(), reason).await,
             Some(stored) => self.fail(stored, run.as_ref(), reason).await.map(drop),
@@ -138,7 +142,8 @@ impl Recovery {
     ) -> Result<bool> {
         let (id, has_failed) = (progress.row.id.clone(), progress.row.ended_at.is_some());
         let mut write = self.identity.write(&self.store, &id, advance(progress, reason));
-        // The task may be another agent's, whose replicas must then send its webhooks.
+        // The write names the agent whose replicas send the task's webhooks. That must be the task's own
+        // agent, which may not be ours.
         if let (Announce::Register(agent), Some(run)) = (&mut write.announce, run) {
             *agent = run.agent.as_str().into();
         }
@@ -169,7 +174,7 @@ fn advance(progress: Progress, reason: Reason) -> Op {
     Op::Advance(Arc::new(Progress { only_if_expired, ..progress }))
 }
 
-/// The metric counts only the runs of dead replicas.
+/// A rescue is the recovery of a dead replica's turn, and the metric counts only those.
 fn count_rescue(reason: Reason, agent: &str, outcome: &'static str) {
     if reason == Reason::ReplicaLost {
         metrics::recovered(agent, outcome);

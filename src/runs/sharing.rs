@@ -86,7 +86,7 @@ impl Sharing {
     }
 
     /// Takes the transaction that the agent has yielded, and returns the events that go with it.
-    pub fn close(
+    pub fn finish(
         &mut self,
         transaction: Box<dyn AgentTransaction>,
     ) -> Result<Vec<StreamResponse>, A2AError> {

@@ -1,4 +1,4 @@
-//! The three steps of a graceful shutdown, and the work that it waits for.
+//! The three stages of a graceful shutdown, and the work that it waits for.
 
 use std::time::Duration;
 
@@ -7,13 +7,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// Each token is cancelled when its step begins.
+/// Each token is cancelled when its stage begins.
 pub(crate) struct Shutdown {
-    /// Step 1: new messages are refused, and runs may finish.
+    /// Stage 1: new messages are refused, and runs may finish.
     pub draining: CancellationToken,
-    /// Step 2: the runs that are left hand over or fail.
+    /// Stage 2: the runs that are left hand over or fail.
     pub stopping: CancellationToken,
-    /// Step 3: the clients' streams that are left end.
+    /// Stage 3: the clients' streams that are left end.
     pub stopped: CancellationToken,
     /// Tracks every run, and every call of the agent's `cancel`.
     pub(super) work: TaskTracker,
@@ -28,8 +28,8 @@ impl Shutdown {
         Self { draining, stopping, stopped, work }
     }
 
-    /// Gives runs `drain` to finish, and the rest `grace` to stop. Returns when that grace ends, so
-    /// that the caller can use what is left of it.
+    /// Gives runs `drain` to finish, and the rest `grace` to stop. Returns the instant at which
+    /// that grace ends, so that the caller can use what is left of it.
     pub async fn run(&self, drain: Duration, grace: Duration) -> Instant {
         self.draining.cancel();
         let _ = timeout(drain, self.work.wait()).await;

@@ -54,7 +54,8 @@ pub(super) struct TurnDraft {
     checkpoint: Option<String>,
     /// Whether the commit in flight holds `checkpoint`.
     is_checkpoint_in_flight: bool,
-    /// Set after a status or a checkpoint. The agent is not polled until that step is committed.
+    /// Set by a status, a checkpoint, a transaction's commit, or leaving the queue. The agent is not
+    /// polled until that is committed.
     at_barrier: bool,
     run_deadline: Option<Instant>,
     input_deadline: Option<Instant>,
@@ -210,7 +211,7 @@ impl TurnDraft {
         transaction: Box<dyn AgentTransaction>,
         state: Result<String>,
     ) -> Result<(), A2AError> {
-        for event in self.sharing.close(transaction)? {
+        for event in self.sharing.finish(transaction)? {
             if self.is_open() {
                 self.apply(event)?;
             }
@@ -297,7 +298,7 @@ impl TurnDraft {
     }
 
     /// Call it when nothing is left to commit. The agent may go on, or begin its transaction.
-    pub fn lift_barrier(&mut self) {
+    pub fn let_agent_go_on(&mut self) {
         self.at_barrier = false;
         self.sharing.grant();
     }

@@ -27,7 +27,7 @@ impl SqlTaskStore {
             return Ok(None);
         }
         let outcome = self.submit("create", self.write_task(task, Op::Create)).await?;
-        Ok(Some(self.note_given(outline, outcome, Tier::Running)))
+        Ok(Some(self.note_given(outline, outcome, Tier::Open)))
     }
 
     /// Replaces the task, but for what edits have written since the caller last gave or read it.
@@ -35,7 +35,7 @@ impl SqlTaskStore {
         let (bases, outline) = (&self.shared.bases, Outline::of(&task));
         let base = bases.find(&task.id, self.caller(), &outline);
         match self.submit("update", self.write_task(task, |task| Op::Update(task, base))).await {
-            Ok(outcome) => Ok(self.note_given(outline, outcome, Tier::Running)),
+            Ok(outcome) => Ok(self.note_given(outline, outcome, Tier::Open)),
             Err(Error::NotFound { id }) => {
                 bases.note_missed(&id, self.caller(), &outline);
                 Err(Error::NotFound { id })
@@ -61,7 +61,7 @@ impl SqlTaskStore {
     }
 
     pub(crate) fn note_read(&self, task: &Task, stamp: Stamp) {
-        self.shared.bases.note_read(self.caller(), task, stamp, Tier::Running);
+        self.shared.bases.note_read(self.caller(), task, stamp, Tier::Open);
     }
 
     /// For the task that a write returns, such as a cancel.

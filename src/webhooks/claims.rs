@@ -1,4 +1,5 @@
-//! Keeps track of the deliveries that one dispatcher, or one call of `deliver`, has claimed.
+//! Keeps track of the deliveries that one dispatcher, or an operator's call of
+//! `SqlTaskStore::deliver`, has claimed.
 //!
 //! Each claimed delivery is sent by a Tokio task of its own, which never writes the delivery's row.
 //! [`Claims::exchange`] does that for all of them in one commit: it saves how far each has come,
@@ -12,11 +13,12 @@ use tokio::task::JoinError;
 use tokio::time::Instant;
 use tokio_util::task::JoinMap;
 
-use super::sender::{Claim, Sender, Stop};
+use super::courier::{Claim, Courier, Stop};
 use crate::Result;
 use crate::engine::clock::random_id;
 use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
 
+/// A claim expires after one period, unless it is renewed.
 const RENEWALS_PER_PERIOD: u32 = 4;
 
 /// Replicas that are too busy to renew in time would keep taking each other's claims, and never save
@@ -24,7 +26,7 @@ const RENEWALS_PER_PERIOD: u32 = 4;
 const MOST_DOUBLINGS: u32 = 3;
 const DOUBLED_FOR: Duration = Duration::from_secs(120);
 
-/// When `deliver` has caught up with an open turn, replicas take the delivery up after this long.
+/// When an operator has caught up with an open turn, replicas take the delivery up after this long.
 const PAUSE_AFTER_OPERATOR_MS: i64 = 1000;
 
 /// The ids of a delivery's task and config.
@@ -36,12 +38,12 @@ pub(super) fn key(row: &DeliveryRow) -> DeliveryKey {
 
 struct HeldClaim {
     claim: Arc<Claim>,
-    /// `None` while it is being sent. After that, the claim is kept until this has been saved.
+    /// Why the sending has stopped, if it has. The claim is then kept until an exchange has saved that.
     stop: Option<Stop>,
 }
 
 pub(super) struct Claims {
-    pub sender: Arc<Sender>,
+    pub courier: Arc<Courier>,
     held: HashMap<DeliveryKey, HeldClaim>,
     sending: JoinMap<DeliveryKey, Stop>,
     /// What the next exchange must save even if no renewal is due: claims that have stopped, and
@@ -53,10 +55,10 @@ pub(super) struct Claims {
 }
 
 impl Claims {
-    pub fn new(sender: Sender) -> Self {
-        let next_renewal = Instant::now() + sender.claim_period() / RENEWALS_PER_PERIOD;
+    pub fn new(courier: Courier) -> Self {
+        let next_renewal = Instant::now() + courier.claim_period() / RENEWALS_PER_PERIOD;
         let (held, sending, unsaved) = Default::default();
-        Self { sender: Arc::new(sender), held, sending, unsaved, next_renewal, doubled: None }
+        Self { courier: Arc::new(courier), held, sending, unsaved, next_renewal, doubled: None }
     }
 
     pub fn len(&self) -> usize {
@@ -98,7 +100,7 @@ impl Claims {
         while let Some(joined) = self.sending.try_join_next() {
             self.note_stop(joined);
         }
-        let (started, period) = (Instant::now(), self.sender.claim_period());
+        let (started, period) = (Instant::now(), self.courier.claim_period());
         let doublings = self.doubled.filter(|(_, until)| started < *until).map_or(0, |(n, _)| n);
         let period_ms = (period.as_millis() as i64) << doublings;
         let renews = started >= self.next_renewal;
@@ -107,10 +109,10 @@ impl Claims {
             to_save.extend(self.held.keys().cloned());
         }
         let ids = Vec::from_iter(to_save.iter().map(|(id, _)| id).chain(wanted).cloned());
-        let retry_for = self.sender.is_replica().then_some(self.sender.options.retry_for);
+        let retry_for = self.courier.is_replica().then_some(self.courier.options.retry_for);
         let (token, mut renewed, mut claimed) = (random_id(), BTreeSet::new(), Vec::new());
         let (mut given_up, mut has_lost_one) = (Vec::new(), false);
-        // Changes one row, and returns whether it is still needed.
+        // Changes one row. Returning false deletes it.
         let edit = |stored: &mut StoredDelivery| {
             let key = key(&stored.row);
             let mut is_wanted = wanted.contains(&key.0);
@@ -128,7 +130,7 @@ impl Claims {
                 }
                 match next {
                     Next::Renew { .. } => _ = renewed.insert(key),
-                    // A new turn may have begun while we held the claim, and so could not be claimed.
+                    // A new turn may have made it due again while we held it, so it may be claimed anew.
                     Next::Rest { .. } => is_wanted = true,
                     _ => is_wanted = false,
                 }
@@ -140,14 +142,15 @@ impl Claims {
             }
             true
         };
-        let locked = self.sender.store.edit_deliveries(ids, edit).await?;
+        let locked = self.courier.store.edit_deliveries(ids, edit).await?;
         if has_lost_one {
             self.doubled = Some(((doublings + 1).min(MOST_DOUBLINGS), started + DOUBLED_FOR));
         }
         // A locked row is saved at the very next exchange. The next renewal could be too late for it.
-        let locked_keys = locked.iter().map(|stored| key(&stored.row));
-        self.unsaved = locked_keys.filter(|key| to_save.remove(key)).collect();
-        for key in to_save.difference(&renewed) {
+        let locked_keys = BTreeSet::from_iter(locked.iter().map(|stored| key(&stored.row)));
+        self.unsaved = &to_save & &locked_keys;
+        // The other claims that were not renewed have been given back, or lost.
+        for key in to_save.difference(&renewed).filter(|key| !locked_keys.contains(key)) {
             self.held.remove(key);
             self.sending.abort(key);
         }
@@ -166,11 +169,12 @@ impl Claims {
         let report = ClaimReport { sent, host, has_succeeded: false, has_caught_up: false };
         let (key, claim) = (key(&row), Arc::new(Claim { row, report: report.into() }));
         self.held.insert(key.clone(), HeldClaim { claim: claim.clone(), stop: None });
-        let sender = self.sender.clone();
-        self.sending.spawn(key, async move { sender.send(&claim).await });
+        let courier = self.courier.clone();
+        self.sending.spawn(key, async move { courier.send(&claim).await });
     }
 }
 
+/// Only `has_caught_up` is about the time since the last report. The rest is about the whole claim.
 fn take_report(claim: &Claim) -> ClaimReport {
     let mut report = claim.report.lock();
     let taken = *report;
@@ -180,6 +184,7 @@ fn take_report(claim: &Claim) -> ClaimReport {
 
 /// What to do with a claim, given why its sending has stopped, if it has. `retry_for` is how long a
 /// replica lets a receiver fail. It is `None` for an operator, who never gives a delivery up.
+/// [`Next`] says what each result does to the row.
 fn next(stop: Option<Stop>, retry_for: Option<Duration>, period_ms: i64, random: u64) -> Next {
     match (stop, retry_for) {
         (None, _) => Next::Renew { period_ms },

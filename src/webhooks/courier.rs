@@ -24,11 +24,12 @@ use crate::model::reason::Reason;
 use crate::model::write::{Op, Write};
 use crate::{Error, SqlTaskStore};
 
-/// A claim lasts one lease period, within these bounds. A dead replica's deliveries wait that long.
+/// A claim lasts one lease period, within these bounds, and longer after a claim was lost (see
+/// `claims.rs`). A dead replica's deliveries wait until its claims expire.
 const SHORTEST_CLAIM: Duration = Duration::from_secs(1);
 const LONGEST_CLAIM: Duration = Duration::from_secs(10);
 
-/// For this long, a sender makes request after request without giving up its slot, and without
+/// For this long, a delivery makes request after request without giving up its slot, and without
 /// checking that its claim and its config still exist.
 const BURST: Duration = Duration::from_millis(25);
 
@@ -41,8 +42,8 @@ pub(crate) enum SentBy {
     Operator,
 }
 
-/// What all deliveries of one replica, or of one call of `deliver`, are sent with.
-pub(crate) struct Sender {
+/// Sends the deliveries of one replica, or of one call of `deliver`. Many run on it at once.
+pub(crate) struct Courier {
     pub(super) store: SqlTaskStore,
     pub(super) options: WebhookOptions,
     pub(super) slots: Slots,
@@ -57,7 +58,7 @@ pub(crate) struct Sender {
 pub(super) struct Claim {
     /// The row as it was claimed.
     pub row: DeliveryRow,
-    /// How far the sender has come. Each renewal of the claim saves this.
+    /// How far the sending has come. Each renewal of the claim saves this.
     pub report: Mutex<ClaimReport>,
 }
 
@@ -97,14 +98,14 @@ struct Checked {
     at: Instant,
 }
 
-impl Sender {
+impl Courier {
     pub fn new(
         store: SqlTaskStore,
         config: &HttpPushSenderConfig,
         options: WebhookOptions,
         sent_by: SentBy,
     ) -> Self {
-        // Without `fail_on_error`, the SDK's sender would report a failed request as a success.
+        // Without `fail_on_error`, the SDK's client would report a failed request as a success.
         let http =
             HttpPushSender::new(Some(HttpPushSenderConfig { fail_on_error: true, ..*config }));
         let (slots, closing) = (Slots::new(&options), CancellationToken::new());
@@ -195,8 +196,10 @@ impl Sender {
                     && self.fail_on_error
                     && !is_ending
                 {
-                    // Boxed, so that the many senders that never get here do not carry its memory.
-                    Box::pin(self.fail_task(claim, name)).await?;
+                    // The client may have deleted the config during the request.
+                    self.check(claim).await?;
+                    // Boxed, so that the many deliveries that never get here do not carry its memory.
+                    Box::pin(self.fail_task(&claim.row.task_id, name)).await;
                 }
                 Err(error.into())
             }
@@ -204,16 +207,17 @@ impl Sender {
     }
 
     /// Fails the delivery's task, unless it has ended. If a run holds it, that run loses its lease.
-    async fn fail_task(&self, claim: &Claim, replica: &Arc<str>) -> Result<(), Stop> {
-        // The client may have deleted the config during the request.
-        self.check(claim).await?;
-        let task_id = &claim.row.task_id;
-        let fail = Op::Fail { reason: Reason::WebhookFailed, message_id: a2a::new_message_id() };
-        let write = Write { replica: Some(replica.clone()), ..self.store.write(task_id, fail) };
-        if self.store.submit("fail", write).await?.changed {
-            tracing::warn!(task_id, reason = ?Reason::WebhookFailed, "failed a task");
+    ///
+    /// If this write fails, it is made again when the delivery's next try fails.
+    async fn fail_task(&self, task_id: &str, replica: &Arc<str>) {
+        let reason = Reason::WebhookFailed;
+        let write =
+            self.store.write(task_id, Op::Fail { reason, message_id: a2a::new_message_id() });
+        match self.store.submit("fail", Write { replica: Some(replica.clone()), ..write }).await {
+            Ok(outcome) if outcome.changed => tracing::warn!(task_id, ?reason, "failed a task"),
+            Ok(_) => {}
+            Err(error) => tracing::warn!(task_id, %error, "a task could not be failed"),
         }
-        Ok(())
     }
 
     /// Stops the delivery if its claim is lost or its config is gone.

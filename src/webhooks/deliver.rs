@@ -6,8 +6,8 @@ use a2a_server::HttpPushSenderConfig;
 use tokio::time::{Instant, timeout_at};
 
 use super::claims::{Claims, key};
+use super::courier::{Courier, SentBy};
 use super::options::WebhookOptions;
-use super::sender::{Sender, SentBy};
 use crate::db::Backoff;
 use crate::model::delivery::StoredDelivery;
 use crate::{Delivery, Result, SqlTaskStore};
@@ -33,7 +33,7 @@ impl SqlTaskStore {
         else {
             return Ok(Vec::new());
         };
-        let claims = Claims::new(Sender::new(self.clone(), sender, options, SentBy::Operator));
+        let claims = Claims::new(Courier::new(self.clone(), sender, options, SentBy::Operator));
         try_each_once(claims, task_id, version).await?;
         let mut left = self.deliveries(task_id).await?;
         left.retain(|delivery| delivery.sent_version < version as u64);
@@ -43,7 +43,7 @@ impl SqlTaskStore {
 
 /// Claims and sends each of the task's deliveries that is behind `version`.
 async fn try_each_once(mut claims: Claims, task_id: &str, version: i64) -> Result<()> {
-    let (store, wanted) = (claims.sender.store.clone(), BTreeSet::from([task_id.to_owned()]));
+    let (store, wanted) = (claims.courier.store.clone(), BTreeSet::from([task_id.to_owned()]));
     let (deadline, mut backoff) =
         (Instant::now() + store.db().settings.timeout, Backoff::default());
     let is_behind = |it: &StoredDelivery| it.row.sent_version < version;

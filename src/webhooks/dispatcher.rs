@@ -12,9 +12,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::claims::Claims;
+use super::courier::Courier;
 use super::lock_waits::LockWaits;
 use super::lookback::{LastSearch, pause_after_scan};
-use super::sender::Sender;
 use crate::db::Backoff;
 use crate::db::queries::deliveries;
 use crate::engine::feed::DeliveryAlert;
@@ -25,7 +25,8 @@ use crate::{Error, Result};
 const MOST_CLAIMS: usize = 32_768;
 const ROWS_PER_SEARCH: i64 = 256;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_millis(62);
+/// The longest pause between two rounds while there is work. It is well under the search interval.
+const LONGEST_PAUSE: Duration = Duration::from_millis(60);
 const WAIT_FOR_LOCK: Duration = Duration::from_millis(10);
 
 pub(super) struct Dispatcher {
@@ -43,10 +44,10 @@ pub(super) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(sender: Sender, agent: Arc<str>) -> Self {
+    pub fn new(courier: Courier, agent: Arc<str>) -> Self {
         Self {
-            alerts: sender.store.shared.feed.delivery_alerts(),
-            claims: Claims::new(sender),
+            alerts: courier.store.shared.feed.delivery_alerts(),
+            claims: Claims::new(courier),
             agent,
             alerted: BTreeSet::new(),
             lock_waits: LockWaits::default(),
@@ -127,7 +128,7 @@ impl Dispatcher {
 
     /// Returns the tasks whose deliveries have been due longest.
     async fn search(&mut self) -> Result<Vec<String>> {
-        let (Sender { store, slots, .. }, now) = (&*self.claims.sender, Instant::now());
+        let (Courier { store, slots, .. }, now) = (&*self.claims.courier, Instant::now());
         let (db, owner, busy_hosts) = (store.db(), store.owner(), slots.busy_hosts());
         self.last_search.take_if(|_| now >= self.next_full_search);
         let lookback = self.last_search.as_ref().and_then(|it| it.lookback(now, &busy_hosts));
@@ -150,7 +151,7 @@ impl Dispatcher {
         // One more search claims the endings that the shutdown has just written.
         self.next_search = Instant::now();
         self.round().await?;
-        self.claims.sender.closing.cancel();
+        self.claims.courier.closing.cancel();
         let mut is_cut = false;
         while self.claims.len() > 0 && !is_cut {
             tokio::select! {

@@ -10,16 +10,17 @@
 //! backlog     counts what is owed, for the metrics
 //! deliver     sends one task's deliveries now, for an operator
 //! claims      takes, renews and gives back claims, many in one commit
-//! sender      sends the events of one claimed delivery
+//! courier     sends the events of one claimed delivery
 //! payloads    which events a receiver gets, and when it gets a snapshot instead
 //! slots       limits the requests in flight
-//! lookback    spares a search the rows of hosts that hang
+//! lookback    limits how far back a search reads while some hosts hang
 //! lock_waits  tells a lock that will soon be released from one that may not
 //! options     the settings
 //! ```
 
 mod backlog;
 mod claims;
+mod courier;
 mod deliver;
 mod dispatcher;
 mod lock_waits;
@@ -27,9 +28,8 @@ mod lookback;
 mod options;
 mod outbox;
 mod payloads;
-mod sender;
 mod slots;
 
+pub(crate) use self::courier::{Courier, SentBy};
 pub use self::options::WebhookOptions;
 pub(crate) use self::outbox::Outbox;
-pub(crate) use self::sender::{Sender, SentBy};

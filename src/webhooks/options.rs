@@ -41,7 +41,7 @@ impl WebhookOptions {
         Self::default()
     }
 
-    /// Sends changes of status, and an answer that is a bare message, but no artifacts. Default: off.
+    /// Sends changes of status, and an agent's bare message, but no artifacts. Default: off.
     pub fn status_only(mut self, status_only: bool) -> Self {
         self.status_only = status_only;
         self

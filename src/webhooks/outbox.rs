@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::backlog::BacklogCounter;
+use super::courier::Courier;
 use super::dispatcher::Dispatcher;
-use super::sender::Sender;
 
 /// How long the commit that gives back the last claims may take.
 const LAST_COMMIT: Duration = Duration::from_secs(1);
@@ -25,11 +25,11 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     /// Sends the deliveries of the agent with this name.
-    pub fn start(sender: Sender, agent: &Arc<str>) -> Self {
+    pub fn start(courier: Courier, agent: &Arc<str>) -> Self {
         let (stop, cut, dispatcher) =
             <(CancellationToken, CancellationToken, TaskTracker)>::default();
-        tokio::spawn(BacklogCounter { store: sender.store.clone() }.run(stop.clone()));
-        dispatcher.spawn(Dispatcher::new(sender, agent.clone()).run(stop.clone(), cut.clone()));
+        tokio::spawn(BacklogCounter { store: courier.store.clone() }.run(stop.clone()));
+        dispatcher.spawn(Dispatcher::new(courier, agent.clone()).run(stop.clone(), cut.clone()));
         dispatcher.close();
         Self { stop, cut, dispatcher }
     }

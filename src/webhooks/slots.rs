@@ -12,11 +12,11 @@ use weak_table::WeakValueHashMap;
 
 use super::options::WebhookOptions;
 
-/// How many senders may wait for a slot, in all.
+/// How many deliveries may wait for a slot, in all.
 const MOST_WAITING: usize = 8192;
 
-/// One host's senders may fill only one part in this many of the waiting room that is still free.
-/// So there is always some room for another host.
+/// One host's waiting deliveries may take at most a sixteenth of the places that are still free, so
+/// some are always left for another host.
 const HOST_SHARE: usize = 16;
 
 pub(super) struct Slots {
@@ -26,7 +26,7 @@ pub(super) struct Slots {
     further: Semaphore,
     per_host: usize,
     hosts: Mutex<WeakValueHashMap<i64, Weak<Host>>>,
-    /// How many senders wait for a slot.
+    /// How many deliveries wait for a slot.
     waiting: AtomicUsize,
 }
 
@@ -40,10 +40,11 @@ pub(super) struct Host {
     waiting: AtomicUsize,
 }
 
-/// The right to have one request open.
+/// The right to have one request open: a permit under the host's own limit, the host's permit for a
+/// first request if this is one, and a permit under the limit for all hosts.
 pub(super) type Slot<'a> = [Option<SemaphorePermit<'a>>; 3];
 
-/// Counts a sender as waiting until it is dropped.
+/// Counts a delivery as waiting until it is dropped.
 struct Waiting<'a>([&'a AtomicUsize; 2]);
 
 impl Drop for Waiting<'_> {
@@ -69,12 +70,12 @@ impl Slots {
         self.hosts.lock().entry(hash).or_insert_with(new)
     }
 
-    /// Whether so many senders wait for this host that no other should join them.
+    /// Whether so many deliveries wait for this host that no other should join them.
     pub fn is_full(&self, host: &Host) -> bool {
         host.waiting.load(Relaxed) > self.share()
     }
 
-    /// The hosts that have enough senders waiting, so that a search need not find more for them.
+    /// The hosts that have enough deliveries waiting, so that a search need not find more for them.
     pub fn busy_hosts(&self) -> Vec<i64> {
         let enough = (self.share() / 2).min(self.per_host * 2);
         let hosts = self.hosts.lock();

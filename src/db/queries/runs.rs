@@ -13,7 +13,7 @@ list_statements!(
     COUNT_PARKED,
     OVERDUE,
     FORGET_WAIT,
-    ORPHANED,
+    LOST,
     TAKE
 );
 
@@ -186,7 +186,7 @@ pub(crate) async fn forget_wait(mut db: impl Fetch, id: &str, wait: &RunRow) -> 
     db.fetch(FORGET_WAIT.sql(), &[Arg::Text(id), Arg::Int(wait.accepted_version)]).await.map(drop)
 }
 
-static ORPHANED: Statement = Statement::new(|dialect| {
+static LOST: Statement = Statement::new(|dialect| {
     format!(
         "SELECT r.task_id, r.lease_token FROM a2a_runs r {} \
          WHERE r.agent = $1 AND r.phase IN ('queued', 'running', 'asked') AND r.attempt > 0 \
@@ -200,7 +200,7 @@ static ORPHANED: Statement = Statement::new(|dialect| {
 
 /// The task's id and the token of each of an agent's runs that has lost its lease, and whose
 /// replica is `own_replica` or has gone quiet.
-pub(crate) async fn orphaned(
+pub(crate) async fn lost(
     mut db: impl Fetch,
     agent: &str,
     owner: Option<&str>,
@@ -209,7 +209,7 @@ pub(crate) async fn orphaned(
 ) -> Result<Vec<(String, i64)>> {
     let owner = Arg::Text(owner.unwrap_or_default());
     let args = [Arg::Text(agent), owner, Arg::Int(own_replica), Arg::Int(limit)];
-    let rows = db.fetch(ORPHANED.sql(), &args).await?;
+    let rows = db.fetch(LOST.sql(), &args).await?;
     rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
 }
 

@@ -30,15 +30,15 @@ pub(super) fn counts_toward_cap(write: &Write, plan: &Plan) -> bool {
 
 pub(super) struct Counts {
     pub total: i64,
-    pub active: i64,
+    pub open: i64,
 }
 
 impl Counts {
     pub async fn read(db: impl Fetch) -> Result<Self> {
         let counts = tasks::counts(db).await?;
-        let is_active = |state: &str| !state_named(state).is_some_and(|state| state.is_terminal());
-        let active = counts.iter().filter(|(state, _)| is_active(state)).map(|(_, n)| n).sum();
-        Ok(Self { total: counts.values().sum(), active })
+        let is_open = |state: &str| !state_named(state).is_some_and(|state| state.is_terminal());
+        let open = counts.iter().filter(|(state, _)| is_open(state)).map(|(_, n)| n).sum();
+        Ok(Self { total: counts.values().sum(), open })
     }
 }
 
@@ -50,7 +50,7 @@ pub(super) async fn make_room(
     max_tasks: u64,
 ) -> Result<Vec<Mutation>> {
     let cap = i64::try_from(max_tasks).unwrap_or(i64::MAX);
-    let Counts { mut total, mut active } = Counts::read(&mut *session).await?;
+    let Counts { mut total, mut open } = Counts::read(&mut *session).await?;
     let batch_size = writes.len() as i64;
     if total + batch_size <= cap {
         return Ok(Vec::new());
@@ -69,13 +69,13 @@ pub(super) async fn make_room(
         Vec::from_iter(ended.filter(|row| writes.iter().all(|queued| queued.write.id != row.id)));
     let mut victims = ended.into_iter().map(|before| Mutation::Delete { before });
 
-    let (mut evictions, mut admitted) = (Vec::new(), false);
+    let (mut evictions, mut has_let_one_in) = (Vec::new(), false);
     for queued in writes {
         let Some(plan) = queued.plan().filter(|plan| counts_toward_cap(&queued.write, plan)) else {
             continue;
         };
-        let stays_active = plan.outcome.row().is_some_and(|row| row.ended_at.is_none());
-        if active >= cap {
+        let stays_open = plan.outcome.row().is_some_and(|row| row.ended_at.is_none());
+        if open >= cap {
             queued.stage = Stage::Refused(Error::Capacity { max_tasks });
             continue;
         } else if total < cap {
@@ -86,10 +86,10 @@ pub(super) async fn make_room(
             (queued.stage, queued.not_before) = (Stage::Unplanned, Some(queued.backoff.next()));
             continue;
         }
-        active += i64::from(stays_active);
-        admitted = true;
+        open += i64::from(stays_open);
+        has_let_one_in = true;
     }
-    if admitted {
+    if has_let_one_in {
         evictions.extend(victims.take((total - cap).max(0) as usize));
     }
     Ok(evictions)

@@ -33,7 +33,7 @@ impl Writer {
             let plan = under_lock::plan(&mut connection, write, row, None, rules).await?;
             if let Some(max_tasks) = rules.max_tasks
                 && capacity::counts_toward_cap(write, &plan)
-                && capacity::Counts::read(&mut *connection).await?.active as u64 >= max_tasks
+                && capacity::Counts::read(&mut *connection).await?.open as u64 >= max_tasks
             {
                 return Err(Error::Capacity { max_tasks });
             }

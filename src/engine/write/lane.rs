@@ -107,16 +107,16 @@ impl Lane {
                 (self.backoff, self.attempt_timeout) =
                     (Backoff::default(), AttemptTimeout::new(&db.settings));
                 evicted.iter().for_each(|id| self.shared.feed.changed(id, None, None));
-                self.answer(writes, started);
+                self.finish(writes, started);
             }
             Err(error) => {
                 self.attempt_timeout.after_failure(started);
-                self.recover(writes, error).await;
+                self.retry_or_give_up(writes, error).await;
             }
         }
     }
 
-    fn answer(&mut self, writes: Vec<QueuedWrite>, started: Instant) {
+    fn finish(&mut self, writes: Vec<QueuedWrite>, started: Instant) {
         let counters = &self.shared.counters;
         let mutations = || writes.iter().filter_map(QueuedWrite::mutation);
         let written = mutations().count() as u64;
@@ -137,12 +137,12 @@ impl Lane {
                     if matches!(refusal, Error::NotFound { .. }) {
                         self.shared.forget(&queued.write.id);
                     }
-                    queued.answer(Err(refusal))
+                    queued.finish(Err(refusal))
                 }
                 Stage::Planned(plan) => {
                     self.shared.publish(&queued.write, &plan.outcome);
                     queued.cached = None;
-                    queued.answer(Ok(plan.outcome));
+                    queued.finish(Ok(plan.outcome));
                 }
                 Stage::Unplanned => {
                     queued.start_over(None);
@@ -153,13 +153,13 @@ impl Lane {
         self.put_back(undecided);
     }
 
-    async fn recover(&mut self, mut writes: Vec<QueuedWrite>, error: Error) {
+    async fn retry_or_give_up(&mut self, mut writes: Vec<QueuedWrite>, error: Error) {
         let (Some(fault), Some(cause)) = (error.fault(), error.cause()) else {
-            return writes.into_iter().for_each(|queued| queued.answer(Err(Error::Closed)));
+            return writes.into_iter().for_each(|queued| queued.finish(Err(Error::Closed)));
         };
         let remedy = remedy(fault, writes.len());
         if remedy == Remedy::GiveUp {
-            return writes.remove(0).answer(Err(error));
+            return writes.remove(0).finish(Err(error));
         }
         tracing::warn!(error = %error, writes = writes.len(), "a commit failed; trying again");
         self.shared.db.retries.fetch_add(1, Relaxed);

@@ -158,7 +158,7 @@ impl Writer {
         // We keep a clone of `view`, so that the caller frees the old task and the busy lane need not.
         let (queued, ticket) = QueuedWrite::new(write, view.clone(), plan, weight, room);
         lane.send(queued).map_err(|_| Error::Closed)?;
-        ticket.answer(deadline, timeout).await
+        ticket.outcome(deadline, timeout).await
     }
 
     /// The result that `write` would have if its task did not exist. Nothing is written.

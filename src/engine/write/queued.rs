@@ -42,14 +42,14 @@ pub(super) struct QueuedWrite {
     pub not_before: Option<Instant>,
     pub backoff: Backoff,
     weight: usize,
-    attempts: Arc<Mutex<Attempts>>,
+    tries: Arc<Mutex<Tries>>,
     reply: oneshot::Sender<Result<Outcome>>,
     _room: OwnedSemaphorePermit,
 }
 
 /// What the tries so far have come to. A caller whose time runs out gets its error from this.
 #[derive(Default)]
-struct Attempts {
+struct Tries {
     maybe_written: bool,
     last_cause: Option<DatabaseError>,
 }
@@ -57,7 +57,7 @@ struct Attempts {
 /// The caller's end of a [`QueuedWrite`].
 pub(super) struct Ticket {
     id: String,
-    attempts: Arc<Mutex<Attempts>>,
+    tries: Arc<Mutex<Tries>>,
     reply: oneshot::Receiver<Result<Outcome>>,
 }
 
@@ -70,8 +70,8 @@ impl QueuedWrite {
         room: OwnedSemaphorePermit,
     ) -> (Self, Ticket) {
         let (sender, receiver) = oneshot::channel();
-        let attempts = Arc::<Mutex<Attempts>>::default();
-        let ticket = Ticket { id: write.id.clone(), attempts: attempts.clone(), reply: receiver };
+        let tries = Arc::<Mutex<Tries>>::default();
+        let ticket = Ticket { id: write.id.clone(), tries: tries.clone(), reply: receiver };
         let queued = Self {
             write,
             cached,
@@ -81,7 +81,7 @@ impl QueuedWrite {
             not_before: None,
             backoff: Backoff::default(),
             weight,
-            attempts,
+            tries,
             reply: sender,
             _room: room,
         };
@@ -111,52 +111,52 @@ impl QueuedWrite {
     /// Call it just before the plan is sent. If the caller has already timed out, and so was told that
     /// nothing was written, the plan is dropped to keep that true.
     pub fn mark_sent(&mut self) {
-        let mut attempts = self.attempts.lock();
+        let mut tries = self.tries.lock();
         if self.is_wanted() {
-            attempts.maybe_written = true;
+            tries.maybe_written = true;
         } else {
             self.stage = Stage::Unplanned;
         }
     }
 
     pub fn was_sent(&self) -> bool {
-        self.attempts.lock().maybe_written
+        self.tries.lock().maybe_written
     }
 
     /// Forgets the plan, so that the next try reads the task first.
     pub fn start_over(&mut self, cause: Option<&DatabaseError>) {
         self.stage = Stage::Unplanned;
-        let mut attempts = self.attempts.lock();
-        attempts.maybe_written = self.in_doubt.is_some();
+        let mut tries = self.tries.lock();
+        tries.maybe_written = self.in_doubt.is_some();
         if cause.is_some() {
-            attempts.last_cause = cause.cloned();
+            tries.last_cause = cause.cloned();
         }
     }
 
-    pub fn answer(self, result: Result<Outcome>) {
+    pub fn finish(self, result: Result<Outcome>) {
         let result = match result {
             Err(Error::Database(cause)) if self.in_doubt.is_some() => {
                 Err(Error::OutcomeUnknown { id: self.write.id, cause })
             }
             result => result,
         };
-        // A caller that has gone needs no answer.
+        // A caller that has gone needs no result.
         let _ = self.reply.send(result);
     }
 }
 
 impl Ticket {
-    pub async fn answer(mut self, deadline: Instant, timeout: Duration) -> Result<Outcome> {
-        if let Ok(answer) = tokio::time::timeout_at(deadline, &mut self.reply).await {
-            return answer.unwrap_or(Err(Error::Closed));
+    pub async fn outcome(mut self, deadline: Instant, timeout: Duration) -> Result<Outcome> {
+        if let Ok(result) = tokio::time::timeout_at(deadline, &mut self.reply).await {
+            return result.unwrap_or(Err(Error::Closed));
         }
-        let mut attempts = self.attempts.lock();
+        let mut tries = self.tries.lock();
         self.reply.close();
-        if let Ok(answer) = self.reply.try_recv() {
-            return answer;
+        if let Ok(result) = self.reply.try_recv() {
+            return result;
         }
-        let cause = timed_out(timeout, attempts.last_cause.take());
-        Err(match attempts.maybe_written {
+        let cause = timed_out(timeout, tries.last_cause.take());
+        Err(match tries.maybe_written {
             true => Error::OutcomeUnknown { id: self.id, cause },
             false => Error::Unavailable(cause),
         })

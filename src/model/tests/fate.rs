@@ -15,7 +15,7 @@ fn run(agent: &str, phase: Phase, replica_id: Option<i64>, is_resumable: bool) -
 }
 
 #[test]
-fn an_interrupted_turn_is_parked_closed_or_failed() {
+fn an_abandoned_turn_is_parked_closed_or_failed() {
     let held = |agent, phase| Some(run(agent, phase, Some(1), true));
     let parked = |agent| Some(run(agent, Phase::Queued, None, true));
     let plain = |phase| Some(run("own", phase, Some(1), false));

@@ -277,7 +277,7 @@ fn a_failure_from_outside_ends_any_task_that_is_open() {
 }
 
 #[test]
-fn the_outbox_is_alerted_unless_there_is_no_config_or_a_sender_follows_already() {
+fn the_outbox_is_alerted_unless_there_is_no_config_or_it_follows_the_log_already() {
     let status = || progress(&running(task(Working)), Working);
     let table = [
         (accept(message("hi"), Some("c"), None), false, false),

@@ -2,8 +2,8 @@
 //! times in each lease period.
 //!
 //! It also decides when this replica may take others for dead. After a database outage every lease
-//! looks expired, though its replica is fine. So we trust an expired lease only once our own beats
-//! have committed for a whole period, since a live replica's would then have too.
+//! looks expired, though its replica is fine. So an expired lease proves a death only once our own
+//! beats have committed for a whole period, since a live replica's would then have too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub(in crate::runs) struct Heartbeat {
     pub db: Arc<Database>,
     pub identity: Arc<Identity>,
     pub leases: Arc<Leases>,
-    /// Signals after each beat at which an expired lease can be trusted.
+    /// Signals after each beat at which an expired lease proves that its replica has died.
     pub trusted_beats: watch::Sender<()>,
 }
 
@@ -99,7 +99,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn expired_leases_are_trusted_only_after_a_whole_period_without_a_long_gap() {
+    fn an_expired_lease_proves_a_death_only_after_a_whole_period_without_a_long_gap() {
         let (start, period) = (Instant::now(), Duration::from_millis(1000));
         let table: [(&[u64], bool); 6] = [
             (&[0], false),

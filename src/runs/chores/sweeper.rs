@@ -32,7 +32,7 @@ impl Sweeper {
     }
 
     async fn sweep(&self) -> Result<()> {
-        self.close_lost_runs().await?;
+        self.clear_lost_runs().await?;
         delete_heartbeats(self.store.db(), &self.identity, false).await?;
         while self.has_receipts && self.delete_receipts().await? {}
         while self.store.trim_events().await? {}
@@ -41,14 +41,14 @@ impl Sweeper {
 
     /// A cancel leaves its run's row for the replica that holds the run. This stands in for that
     /// replica when it has died, or when the run was parked and had none.
-    async fn close_lost_runs(&self) -> Result<()> {
+    async fn clear_lost_runs(&self) -> Result<()> {
         let (db, owner) = (self.store.db(), self.store.owner());
         let Identity { id: replica_id, agent_name, .. } = &*self.identity;
-        let lost = runs::orphaned(db, agent_name, owner, *replica_id, LOST_RUNS_PER_ROUND).await?;
+        let lost = runs::lost(db, agent_name, owner, *replica_id, LOST_RUNS_PER_ROUND).await?;
         for (id, token) in lost {
-            // A run that is still alive here closes itself.
+            // A run that is still alive here clears its own row.
             if !self.leases.tokens_for(&id).contains(&token) {
-                self.canceler.close_lost_run(&id, token, RequestInfo::default()).await?;
+                self.canceler.clear_lost_run(&id, token, RequestInfo::default()).await?;
             }
         }
         Ok(())

@@ -1,3 +1,5 @@
+//! What each kind of step does to a turn, tested without a database or an agent.
+
 use a2a::TaskState::*;
 use a2a::error_code::{INVALID_AGENT_RESPONSE, INVALID_PARAMS};
 
@@ -44,7 +46,7 @@ fn the_agent_waits_after_a_status_a_checkpoint_or_a_full_window() {
         );
         turn.take_progress().unwrap();
         turn.note_committed();
-        turn.lift_barrier();
+        turn.let_agent_go_on();
         assert_eq!((turn.needs_commit(), turn.may_poll_agent()), (false, true), "{case}");
     }
 }

@@ -28,6 +28,7 @@ on_both!(
     a_webhook_hears_each_event_in_order,
     a_failing_webhook_fails_no_task_by_default,
     a_push_store_from_configure_is_refused,
+    a_handler_that_configure_swaps_in_admits_nothing,
 );
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -326,4 +327,11 @@ async fn a_push_store_from_configure_is_refused(db: &Db) {
     }
     db.assert_no_task_rows().await;
     builder().configure(|sdk| sdk).build().health().await.unwrap();
+}
+
+async fn a_handler_that_configure_swaps_in_admits_nothing(db: &Db) {
+    let swap = |_| DefaultRequestHandler::new(Scripted, InMemoryTaskStore::new());
+    let handler = ReplicaHandler::builder(Scripted, db.store().await).configure(swap).build();
+    let refusal = handler.list_tasks(&Default::default(), from_json(json!({}))).await.unwrap_err();
+    assert_mentions(refusal.message, "must return the handler that it is given");
 }
