@@ -25,6 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio_util::task::TaskTracker;
@@ -245,11 +246,13 @@ impl SqlTaskStore {
 
     /// Runs `work` in a span that follows OpenTelemetry's database conventions. It holds no ids
     /// and no payloads.
-    pub(crate) async fn traced<T>(
+    ///
+    /// It is not an `async fn`, whose future would have room for `work` twice. Each write carries it.
+    pub(crate) fn traced<T>(
         &self,
         operation: &'static str,
         work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+    ) -> impl Future<Output = Result<T>> {
         let server = &self.shared.location.server;
         let span = tracing::info_span!(
             "a2a_sql_store",
@@ -265,13 +268,11 @@ impl SqlTaskStore {
             otel.status_code = field::Empty,
             "error.type" = field::Empty,
         );
-        let result = work.instrument(span.clone()).await;
-        if let Err(error) = &result {
+        work.instrument(span.clone()).inspect_err(move |error| {
             span.record("error.type", error.label());
             span.record("otel.status_code", "ERROR");
             span.record("db.response.status_code", error.cause().and_then(|cause| cause.code()));
-        }
-        result
+        })
     }
 }
 
