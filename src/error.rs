@@ -279,6 +279,7 @@ pub(crate) enum Fault {
     /// The whole database is taken for now.
     Busy,
     /// Some row is taken for now.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     Locked,
     /// A retry would fail in the same way.
     Refused,
