@@ -206,8 +206,10 @@ impl SqlTaskStore {
     pub async fn close(&self) {
         self.shared.spawned.close();
         let _ = tokio::time::timeout(self.db().settings.timeout, self.shared.spawned.wait()).await;
-        self.shared.stop_background_work();
+        // Stopping the change feed ends every run. The writer closes first, so that none of them gets
+        // to write its ending half way through the close.
         self.shared.writer.close().await;
+        self.shared.stop_background_work();
         self.shared.db.close().await;
     }
 
