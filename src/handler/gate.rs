@@ -175,7 +175,7 @@ struct NoTasks;
 impl TaskStore for NoTasks {
     async fn get(&self, task_id: &str) -> Result<Option<Task>, A2AError> {
         match READ_FROM.try_with(Clone::clone) {
-            Ok(Some(store)) => Ok(store.peek(task_id).await?),
+            Ok(Some(store)) => Ok(Some(store.peek(task_id).await?)),
             Ok(None) => Ok(None),
             Err(_not_set) => passed(),
         }

@@ -40,7 +40,6 @@ impl RequestHandler for ReplicaHandler {
     ) -> Result<Task, A2AError> {
         let store = admit(self, params, &request.tenant, Method::GetTask(&request)).await?;
         let task = store.peek(&request.id).await?;
-        let task = task.ok_or_else(|| A2AError::task_not_found(&request.id))?;
         Ok(with_history_length(task, request.history_length))
     }
 

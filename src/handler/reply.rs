@@ -72,11 +72,10 @@ impl Reply {
                 break;
             }
         }
-        let id = self.follower.task_id();
         let task = match response {
             Some(SendMessageResponse::Task(task)) => task,
             Some(message) => return Ok(message),
-            None => self.store.peek(id).await?.ok_or_else(|| A2AError::task_not_found(id))?,
+            None => self.store.peek(self.follower.task_id()).await?,
         };
         Ok(SendMessageResponse::Task(with_history_length(
             task,

@@ -56,7 +56,7 @@ impl Canceler {
         info: RequestInfo,
     ) -> Result<Task, A2AError> {
         // A task that has ended is dealt with by a read, which waits for no lock.
-        let task = read(&store, &id).await?;
+        let task = store.peek(&id).await?;
         match &task.status.state {
             TaskState::Canceled => return Ok(task),
             state if state.is_terminal() => return Err(A2AError::task_not_cancelable(&id)),
@@ -66,7 +66,7 @@ impl Canceler {
         // Spawned, so that the agent is still called if the client hangs up after the commit.
         let canceled = self.work.spawn(async move {
             canceler.commit_and_call(&store, &id, info).await?;
-            read(&store, &id).await
+            Ok(store.peek(&id).await?)
         });
         canceled.await.unwrap_or_else(|error| {
             Err(if error.is_panic() { panicked() } else { shutting_down() })
@@ -173,10 +173,6 @@ impl Canceler {
         }
         Ok(())
     }
-}
-
-async fn read(store: &SqlTaskStore, id: &str) -> Result<Task, A2AError> {
-    store.peek(id).await?.ok_or_else(|| A2AError::task_not_found(id))
 }
 
 /// What to store of an event from the agent's `cancel`, for a task whose status is `committed`.

@@ -51,9 +51,9 @@ impl SqlTaskStore {
         }))
     }
 
-    /// A read that no update is made from.
-    pub(crate) async fn peek(&self, id: &str) -> Result<Option<Task>> {
-        Ok(self.read_stamped(id).await?.map(|read| read.task))
+    /// A read that no update is made from. A missing task is [`Error::NotFound`].
+    pub(crate) async fn peek(&self, id: &str) -> Result<Task> {
+        self.read_stamped(id).await?.map(|read| read.task).ok_or_else(|| Error::not_found(id))
     }
 
     async fn read_stamped(&self, id: &str) -> Result<Option<StampedTask>> {
