@@ -139,7 +139,7 @@ impl Draft {
     pub fn fail(&mut self, reason: Reason, message_id: String, now: i64) -> Result<()> {
         let message = self.row.addressed(reason.message(message_id));
         self.set_status(TaskState::Failed, Some(message), now)?;
-        self.unsaved.cause = Some(reason.cause());
+        self.unsaved.cause = Some(Cause::Handler(reason));
         Ok(())
     }
 

@@ -2,8 +2,6 @@
 
 use a2a::{Message, Part, Role};
 
-use super::timeline::Cause;
-
 /// The key in a status message's `metadata` that says why the handler failed a task.
 ///
 /// | Value | Cause |
@@ -33,35 +31,35 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
-    fn cause_and_text(self) -> (Cause, &'static str) {
+    fn code_and_text(self) -> (&'static str, &'static str) {
         match self {
             Self::ReplicaLost => {
-                (Cause::ReplicaLost, "The server that was running this task stopped responding.")
+                ("replica-lost", "The server that was running this task stopped responding.")
             }
-            Self::Shutdown => (Cause::Shutdown, "The server that was running this task shut down."),
+            Self::Shutdown => ("shutdown", "The server that was running this task shut down."),
             Self::TooManyAttempts => {
-                (Cause::TooManyAttempts, "The task was interrupted too many times.")
+                ("too-many-attempts", "The task was interrupted too many times.")
             }
-            Self::RunDeadline => (Cause::RunDeadline, "The task ran for longer than is allowed."),
-            Self::InputDeadline => (Cause::InputDeadline, "The task waited too long for input."),
+            Self::RunDeadline => ("run-deadline", "The task ran for longer than is allowed."),
+            Self::InputDeadline => ("input-deadline", "The task waited too long for input."),
             Self::StoreFailed => {
-                (Cause::StoreFailed, "The task stopped because its progress could not be stored.")
+                ("store-failed", "The task stopped because its progress could not be stored.")
             }
             Self::WebhookFailed => {
-                (Cause::WebhookFailed, "A push notification could not be delivered.")
+                ("webhook-failed", "A push notification could not be delivered.")
             }
-            Self::AgentError => (Cause::AgentError, "Internal error"),
+            Self::AgentError => ("agent-error", "Internal error"),
         }
     }
 
-    pub fn cause(self) -> Cause {
-        self.cause_and_text().0
+    pub fn code(self) -> &'static str {
+        self.code_and_text().0
     }
 
     /// The message of the FAILED status.
     pub fn message(self, message_id: String) -> Message {
-        let (cause, text) = self.cause_and_text();
-        let code = (self != Self::AgentError).then_some(cause.name());
+        let (code, text) = self.code_and_text();
+        let code = (self != Self::AgentError).then_some(code);
         Message {
             message_id,
             context_id: None,

@@ -65,7 +65,7 @@ fn steps<'a>(
         Op::Accept(_) => (Cause::Message, true),
         Op::Advance(progress) => (progress.cause.unwrap_or(Cause::Agent), progress.cause.is_some()),
         Op::Cancel(_) => (Cause::Cancel, false),
-        Op::Fail { reason, .. } => (reason.cause(), false),
+        Op::Fail { reason, .. } => (Cause::Handler(*reason), false),
         Op::Restore(restore) if restore.provenance.is_some() => (Cause::Import, false),
         _ => (Cause::Edit, false),
     };

@@ -2,26 +2,22 @@
 
 use serde::Serialize;
 
+use super::reason::Reason;
+
 /// A task keeps this many of its latest entries. `a2a_apply_v2` has the same number.
 pub(crate) const MAX_ENTRIES: i64 = 1000;
 
-/// What made an entry. Its name is stored, and is the code of the endings that a handler writes.
+/// What made an entry. Its name is stored.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Cause {
     Message,
     Agent,
-    AgentError,
     Cancel,
     Edit,
     Import,
     Claim,
-    ReplicaLost,
-    Shutdown,
-    TooManyAttempts,
-    RunDeadline,
-    InputDeadline,
-    StoreFailed,
-    WebhookFailed,
+    /// The handler failed the task, or parked its turn.
+    Handler(Reason),
 }
 
 impl Cause {
@@ -29,18 +25,11 @@ impl Cause {
         match self {
             Self::Message => "message",
             Self::Agent => "agent",
-            Self::AgentError => "agent-error",
             Self::Cancel => "cancel",
             Self::Edit => "edit",
             Self::Import => "import",
             Self::Claim => "claim",
-            Self::ReplicaLost => "replica-lost",
-            Self::Shutdown => "shutdown",
-            Self::TooManyAttempts => "too-many-attempts",
-            Self::RunDeadline => "run-deadline",
-            Self::InputDeadline => "input-deadline",
-            Self::StoreFailed => "store-failed",
-            Self::WebhookFailed => "webhook-failed",
+            Self::Handler(reason) => reason.code(),
         }
     }
 }

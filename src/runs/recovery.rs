@@ -22,6 +22,7 @@ use crate::model::fate::{Fate, fate};
 use crate::model::reason::Reason;
 use crate::model::row::{FullTask, TaskRow};
 use crate::model::run::{Phase, RunEdit, RunRow};
+use crate::model::timeline::Cause;
 use crate::model::write::{Op, Outcome, Progress, Write};
 use crate::{Error, Result, SqlTaskStore};
 
@@ -73,7 +74,7 @@ impl Recovery {
         let (agent, lease_token) = (run.agent.clone(), Some(random_id()));
         let run = RunRow { phase: Phase::Queued, lease_token, replica_id: None, ..run };
         let progress = Progress {
-            cause: Some(reason.cause()),
+            cause: Some(Cause::Handler(reason)),
             ..Progress::moving_lease(&stored, run, PARKED_LEASE_MS)
         };
         // Parking makes no event, so subscribers and webhooks are not told.

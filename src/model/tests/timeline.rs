@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::reason::Reason;
 use crate::model::timeline::Cause;
 use crate::model::write::Progress;
 
@@ -13,7 +14,7 @@ fn a_commit_of_several_statuses_records_each_change() {
         (&[AuthRequired, Working], None, &["auth-required agent", "working agent"]),
         (
             &[AuthRequired, Failed],
-            Some(Cause::Shutdown),
+            Some(Cause::Handler(Reason::Shutdown)),
             &["auth-required agent", "failed shutdown"],
         ),
     ];
