@@ -109,7 +109,8 @@ pub enum Error {
         id: String,
     },
 
-    /// The database could not be reached in time. Nothing was written, so a retry is safe.
+    /// The database could not be reached in time, or stayed out of disk or memory. Nothing was
+    /// written, so a retry is safe.
     #[error("the database is unavailable: {0}")]
     Unavailable(DatabaseError),
 
@@ -123,7 +124,7 @@ pub enum Error {
         cause: DatabaseError,
     },
 
-    /// The database refused, for a reason that a retry will not cure, such as a full disk.
+    /// The database refused, for a reason that a retry will not cure, such as a missing right.
     #[error("the database failed: {0}")]
     Database(DatabaseError),
 
@@ -263,7 +264,7 @@ impl From<DatabaseError> for Error {
     fn from(cause: DatabaseError) -> Self {
         match cause.fault {
             Fault::Refused => Self::Database(cause),
-            Fault::Lost | Fault::Standby | Fault::Busy | Fault::Locked => Self::Unavailable(cause),
+            _ => Self::Unavailable(cause),
         }
     }
 }
@@ -281,6 +282,8 @@ pub(crate) enum Fault {
     /// Some row is taken for now.
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     Locked,
+    /// The database is out of disk or memory for now, though a smaller write may still fit.
+    Exhausted,
     /// A retry would fail in the same way.
     Refused,
 }

@@ -117,6 +117,11 @@ pub(crate) trait Connection: Send {
         Ok(())
     }
 
+    /// Makes what room it can on SQLite's full disk. Only a delete may use the reserve.
+    async fn make_room(&mut self, _is_for_delete: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// Checks and sets whatever belongs to the database as a whole, once it is known to be ours.
     async fn adopt(&mut self) -> Result<()>;
 

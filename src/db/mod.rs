@@ -190,6 +190,14 @@ impl Database {
         (idle + in_use, in_use)
     }
 
+    /// Call it after a write has met a full disk. Whether it helped shows at the next try.
+    pub async fn make_room(self: &Arc<Self>, is_for_delete: bool) {
+        let made = async { self.writer().await?.run(|it| it.make_room(is_for_delete)).await };
+        if let Err(error) = made.await {
+            tracing::debug!(%error, "no room could be made");
+        }
+    }
+
     /// Whether the server has lately had no connection to spare.
     pub fn is_crowded(&self) -> bool {
         self.readers.idle.is_crowded()

@@ -128,6 +128,10 @@ impl Op {
         )
     }
 
+    pub fn deletes(&self) -> bool {
+        matches!(self, Self::Delete | Self::Expire { .. })
+    }
+
     /// The events that it commits, if it holds them.
     pub fn segment(&self) -> Option<&Arc<Segment>> {
         match self {

@@ -45,6 +45,7 @@ mod format_2;
 mod hosting;
 mod import;
 mod inspecting;
+mod isolation;
 mod layers;
 mod limits;
 mod list;

@@ -349,6 +349,8 @@ fn fault_of(sqlstate: &str) -> Fault {
         "40001" | "40P01" | "55P03" | "57014" => Fault::Locked,
         // Too many connections.
         "53300" => Fault::Busy,
+        // Out of disk or memory, or not in a state to write, which hosts report during maintenance.
+        "53000" | "53100" | "53200" | "55000" => Fault::Exhausted,
         "25006" => Fault::Standby,
         // Statement completion unknown.
         "40003" => Fault::Lost,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::db::warn_of_setup;
 use crate::error::{Error, Result};
 
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(path);
     name.push(suffix);
     name.into()
@@ -50,12 +50,19 @@ pub(super) fn check_has_no_log(path: &Path) -> Result<()> {
 pub(super) fn create_for_owner(path: &Path) {
     // Closing any handle to a file drops the process's locks on it, so none may be taken meanwhile.
     static CREATING: Mutex<()> = Mutex::new(());
-    let (_creating, mut options) = (CREATING.lock(), OpenOptions::new());
+    let _creating = CREATING.lock();
+    if !path.exists() {
+        drop(for_owner().append(true).create(true).open(path));
+    }
+}
+
+/// A file that is created with these options can be used only by its owner.
+pub(super) fn for_owner() -> OpenOptions {
+    #[cfg_attr(not(unix), expect(unused_mut))]
+    let mut options = OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    if !path.exists() {
-        drop(options.append(true).create(true).open(path));
-    }
+    options
 }
 
 /// An empty file, as `touch` or a volume mount leaves, becomes a new database too.

@@ -2,9 +2,11 @@
 
 pub(super) mod apply;
 mod file;
+mod reserve;
 
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,6 +16,7 @@ use sqlx::{ConnectOptions, Connection as _};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use self::reserve::{BYTES_TO_OPEN, Reserve};
 use super::driver::{Connection, Held, Location, PoolSize, Scope, classify};
 use super::sql::Sql;
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
@@ -47,7 +50,7 @@ macro_rules! retry_while_busy {
 }
 
 pub(crate) enum Sqlite {
-    File(SqliteConnectOptions),
+    File(SqliteConnectOptions, Arc<Reserve>),
     /// The database lives as long as one connection does, so one is held and never used.
     Memory(SqliteConnectOptions, Mutex<Option<SqliteConnection>>),
     Pool(SqlitePool),
@@ -112,7 +115,18 @@ impl Sqlite {
         }
         // Nothing is written to such a file, so the journal that it has will do.
         settings.read_only = is_read_only;
-        Ok(Self::File(options.read_only(is_read_only).create_if_missing(may_create)))
+        let options = options.read_only(is_read_only).create_if_missing(may_create);
+        Ok(Self::File(options, Arc::new(Reserve::beside(&path))))
+    }
+
+    async fn open_connection(&self) -> Result<Held<sqlx::Sqlite>> {
+        // Opening reads the schema, which a connection that is closing locks for its checkpoint.
+        retry_while_busy!(match self {
+            Self::File(options, _) | Self::Memory(options, _) => {
+                options.connect().await.map(Held::Own).map_err(failed)
+            }
+            Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed).map_err(failed),
+        })
     }
 }
 
@@ -124,7 +138,7 @@ impl Driver for Sqlite {
 
     fn location(&self) -> Location {
         let name = match self {
-            Self::File(options) => options.get_filename().display().to_string(),
+            Self::File(options, _) => options.get_filename().display().to_string(),
             Self::Memory(..) => ":memory:".to_owned(),
             Self::Pool(pool) => pool.connect_options().get_filename().display().to_string(),
         };
@@ -141,29 +155,37 @@ impl Driver for Sqlite {
     }
 
     async fn connect(&self) -> Result<Box<dyn Connection>> {
-        // Opening reads the schema, which a connection that is closing locks for its checkpoint.
-        let held = retry_while_busy!(match self {
-            Self::File(options) | Self::Memory(options, _) => {
-                options.connect().await.map(Held::Own).map_err(failed)
+        let reserve = if let Self::File(_, reserve) = self { Some(reserve.clone()) } else { None };
+        let held = match self.open_connection().await {
+            Err(error)
+                if error.fault() == Some(Fault::Exhausted)
+                    && reserve.as_ref().is_some_and(|it| it.release(BYTES_TO_OPEN)) =>
+            {
+                self.open_connection().await?
             }
-            Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed).map_err(failed),
-        })?;
-        Ok(Box::new(FileConnection(held)))
+            opened => opened?,
+        };
+        Ok(Box::new(FileConnection { held, reserve }))
     }
 
     async fn close(&self) {
-        if let Self::Memory(_, anchor) = self {
-            anchor.lock().await.take();
+        match self {
+            Self::File(_, reserve) => reserve.close(),
+            Self::Memory(_, anchor) => drop(anchor.lock().await.take()),
+            Self::Pool(_) => {}
         }
     }
 }
 
-struct FileConnection(Held<sqlx::Sqlite>);
+struct FileConnection {
+    held: Held<sqlx::Sqlite>,
+    reserve: Option<Arc<Reserve>>,
+}
 
 #[async_trait]
 impl Connection for FileConnection {
     async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], _: Scope) -> Result<Vec<Row>> {
-        Fetch::fetch(self.0.get(), sql, args).await
+        Fetch::fetch(self.held.get(), sql, args).await
     }
 
     async fn begin(&mut self, kind: Begin, _: Duration) -> Result<()> {
@@ -174,18 +196,19 @@ impl Connection for FileConnection {
     }
 
     async fn execute(&mut self, sql: &'static str) -> Result<()> {
-        sqlx::query(sql).execute(self.0.get()).await.map(drop).map_err(failed)
+        sqlx::query(sql).execute(self.held.get()).await.map(drop).map_err(failed)
     }
 
     async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>> {
-        if self.0.is_borrowed() {
-            zero_freed_pages(self.0.get()).await?;
+        self.reserve.iter().for_each(|reserve| reserve.keep_filled());
+        if self.held.is_borrowed() {
+            zero_freed_pages(self.held.get()).await?;
         }
         if scope.in_transaction {
-            return apply::apply(self.0.get(), batch, false).await.map_err(failed);
+            return apply::apply(self.held.get(), batch, false).await.map_err(failed);
         }
         retry_while_busy!({
-            let applied = apply::apply(self.0.get(), batch, true).await.map_err(failed);
+            let applied = apply::apply(self.held.get(), batch, true).await.map_err(failed);
             if applied.is_err() {
                 // This fails where SQLite has rolled back already, or never began.
                 let _ = self.execute("ROLLBACK").await;
@@ -207,7 +230,7 @@ impl Connection for FileConnection {
         let reader = "a long read, such as an export, holds an older snapshot";
         let checkpoint = || sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
         retry_while_busy!(
-            match checkpoint().fetch_one(self.0.get()).await.map_err(failed) {
+            match checkpoint().fetch_one(self.held.get()).await.map_err(failed) {
                 Ok(true) => Err(DatabaseError::new(Fault::Busy, reader).into()),
                 is_blocked => is_blocked.map(drop),
             },
@@ -215,8 +238,17 @@ impl Connection for FileConnection {
         )
     }
 
+    async fn make_room(&mut self, is_for_delete: bool) -> Result<()> {
+        if let Some(reserve) = self.reserve.as_ref().filter(|_| is_for_delete) {
+            reserve.release(u64::MAX);
+        }
+        // The next write then starts at the log's beginning, in space that the log already has.
+        self.execute("PRAGMA wal_checkpoint(RESTART)").await
+    }
+
     async fn adopt(&mut self) -> Result<()> {
-        let version = sqlx::query_scalar("SELECT sqlite_version()").fetch_one(self.0.get()).await;
+        let version =
+            sqlx::query_scalar("SELECT sqlite_version()").fetch_one(self.held.get()).await;
         if let Some(version) =
             version.ok().filter(|version: &String| file::has_wal_reset_bug(version))
         {
@@ -225,12 +257,12 @@ impl Connection for FileConnection {
                  writers; update libsqlite3-sys, or the system's SQLite, to 3.51.3 or later"
             ));
         }
-        if self.0.is_borrowed() {
+        if self.held.is_borrowed() {
             return Ok(());
         }
         // SQLite does not fail this request. It answers with the journal that it will use.
         let ask = || sqlx::query_scalar::<_, String>("PRAGMA journal_mode = WAL");
-        match retry_while_busy!(ask().fetch_one(self.0.get()).await.map_err(failed))?.as_str() {
+        match retry_while_busy!(ask().fetch_one(self.held.get()).await.map_err(failed))?.as_str() {
             "wal" | "memory" => Ok(()),
             journal => Err(Error::Config(format!(
                 "SQLite cannot keep a write-ahead log here, and stays at journal_mode={journal}; \
@@ -240,31 +272,34 @@ impl Connection for FileConnection {
     }
 
     async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()> {
-        let mut transaction = self.0.get().begin_with("BEGIN IMMEDIATE").await.map_err(failed)?;
+        let mut transaction =
+            self.held.get().begin_with("BEGIN IMMEDIATE").await.map_err(failed)?;
         super::migrate::run(migrator, baseline, &mut *transaction, failed).await?;
         transaction.commit().await.map_err(failed)
     }
 
     fn is_borrowed(&self) -> bool {
-        self.0.is_borrowed()
+        self.held.is_borrowed()
     }
 
     async fn keep(mut self: Box<Self>) -> Result<Box<dyn Connection>> {
         // A database in memory may exist only in this connection.
-        let file = super::queries::catalog::identity(self.0.get()).await?;
+        let file = super::queries::catalog::identity(self.held.get()).await?;
         Ok(match file.is_some_and(|file| !file.is_empty()) {
-            true => Box::new(Self(self.0.into_own())),
+            true => Box::new(Self { held: self.held.into_own(), ..*self }),
             false => self,
         })
     }
 
     async fn close(self: Box<Self>) {
-        self.0.close().await;
+        self.held.close().await;
     }
 
     fn abandon(mut self: Box<Self>) {
         // The application's database may be in memory, and die with this connection.
-        if let (Held::Borrowed(_), Ok(runtime)) = (&self.0, tokio::runtime::Handle::try_current()) {
+        if let (Held::Borrowed(_), Ok(runtime)) =
+            (&self.held, tokio::runtime::Handle::try_current())
+        {
             runtime.spawn(async move { self.execute("ROLLBACK").await });
         }
     }
@@ -312,9 +347,15 @@ pub(super) fn failed(error: sqlx::Error) -> Error {
     classify(&error, |code| {
         const BUSY: i32 = 5;
         const LOCKED: i32 = 6;
+        const NO_MEMORY: i32 = 7;
+        const FULL: i32 = 13;
         const PROTOCOL: i32 = 15;
-        match code.parse::<i32>().map(|extended| extended & 0xff) {
-            Ok(BUSY | LOCKED | PROTOCOL) => Fault::Busy,
+        // A quota fails a write with the first, and a full disk the log's index with the second.
+        const IOERR_WRITE: i32 = 778;
+        const IOERR_SHMSIZE: i32 = 4874;
+        match code.parse::<i32>().map(|extended| (extended & 0xff, extended)) {
+            Ok((BUSY | LOCKED | PROTOCOL, _)) => Fault::Busy,
+            Ok((NO_MEMORY | FULL, _) | (_, IOERR_WRITE | IOERR_SHMSIZE)) => Fault::Exhausted,
             _ => Fault::Refused,
         }
     })

@@ -179,6 +179,10 @@ impl Lane {
                 queued.not_before = Some(queued.backoff.next());
             }
         }
+        if fault == Fault::Exhausted {
+            let has_delete = writes.iter().any(|queued| queued.write.op.deletes());
+            self.shared.db.make_room(has_delete).await;
+        }
         if remedy == Remedy::PauseLane {
             // A write that times out before its first try can then still name the cause.
             self.waiting.iter_mut().for_each(|queued| queued.start_over(Some(cause)));
@@ -195,7 +199,7 @@ enum Remedy {
     PauseLane,
     /// One of the writes is the cause, so each is tried alone.
     SplitBatch,
-    /// This write's row is locked. It waits, while other tasks' writes go on.
+    /// This write's row is locked, or there is no room for it. It waits, while other tasks' writes go on.
     DelayWrite,
     /// This write would fail in the same way again, so its caller gets the error.
     GiveUp,
@@ -204,9 +208,9 @@ enum Remedy {
 fn remedy(fault: Fault, writes: usize) -> Remedy {
     match (fault, writes) {
         (Fault::Lost | Fault::Standby | Fault::Busy, _) => Remedy::PauseLane,
-        (Fault::Locked, 1) => Remedy::DelayWrite,
+        (Fault::Locked | Fault::Exhausted, 1) => Remedy::DelayWrite,
         (Fault::Refused, 1) => Remedy::GiveUp,
-        (Fault::Locked | Fault::Refused, _) => Remedy::SplitBatch,
+        (Fault::Locked | Fault::Exhausted | Fault::Refused, _) => Remedy::SplitBatch,
     }
 }
 
@@ -222,6 +226,7 @@ mod tests {
             (Fault::Standby, PauseLane, PauseLane),
             (Fault::Busy, PauseLane, PauseLane),
             (Fault::Locked, DelayWrite, SplitBatch),
+            (Fault::Exhausted, DelayWrite, SplitBatch),
             (Fault::Refused, GiveUp, SplitBatch),
         ] {
             assert_eq!((remedy(fault, 1), remedy(fault, 2)), (alone, in_a_batch), "{fault:?}");

@@ -141,19 +141,16 @@ async fn the_checker_notices_each_kind_of_loss(db: &Db) {
 #[tokio::test(flavor = "multi_thread")]
 async fn sqlite_reaches_a_file_size_limit_and_recovers() {
     let db = Db::sqlite();
-    let mut run = Run::start(&db, Writer::on(&db.url)).await;
-    let limit = |writer: &Child, bytes: &str| {
-        let mut prlimit = std::process::Command::new("prlimit");
-        prlimit.arg(format!("--pid={}", writer.id())).arg(format!("--fsize={bytes}:"));
-        assert!(prlimit.status().unwrap().success());
-    };
+    // A write waits for room until its timeout.
+    let timeout = Some(std::time::Duration::from_secs(2));
+    let mut run = Run::start(&db, Writer { timeout, ..Writer::on(&db.url) }).await;
     let failures = |writer: &Child| writer.reports("{\"outcome\":{\"Failed\"");
     for _ in 0..setting("FAULTS", 10).div_ceil(4) {
-        let bytes = run.random.random_range(1..1_000_000).to_string();
+        let bytes = run.random.random_range(1..100_000);
         let before = failures(&run.writers[0]).len();
-        run.writers.iter().for_each(|writer| limit(writer, &bytes));
+        run.writers.iter().for_each(|writer| writer.limit_file_size(Some(bytes)));
         eventually("a write fails", async || failures(&run.writers[0]).len() > before).await;
-        run.writers.iter().for_each(|writer| limit(writer, "unlimited"));
+        run.writers.iter().for_each(|writer| writer.limit_file_size(None));
         run.work().await;
     }
     assert_mentions(&failures(&run.writers[0])[0], "disk");

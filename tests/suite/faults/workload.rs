@@ -3,17 +3,15 @@
 use std::time::Duration;
 
 use a2a::{Task, TaskState};
-use a2a_sql_store::{Error, ImportOptions, Retention, SqlTaskStore, TaskQuery};
+use a2a_sql_store::{Error, ImportOptions, Retention, SqlTaskStore, StoreOptions, TaskQuery};
 use rand::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::support::child::{Orders, report};
 use crate::support::*;
 
 pub const SHARED: [&str; 2] = ["shared-0", "shared-1"];
-const SIGXFSZ: i32 = 25;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -54,6 +52,7 @@ pub struct Writer {
     pub url: String,
     pub seed: u64,
     pub relaxed: bool,
+    pub timeout: Option<Duration>,
 }
 
 pub async fn prepare(store: &SqlTaskStore) {
@@ -68,13 +67,12 @@ pub fn stream_with(id: &str, chunks: u64) -> Task {
 
 impl Writer {
     pub fn on(url: &str) -> Self {
-        Self { url: url.to_owned(), seed: 0, relaxed: false }
+        Self { url: url.to_owned(), seed: 0, relaxed: false, timeout: None }
     }
 
     pub async fn run(self, _until_killed: Orders) {
-        // So that a write past the file-size limit fails as one to a full disk does.
-        let _ignored = signal(SignalKind::from_raw(SIGXFSZ)).unwrap();
         let options = SqlTaskStore::options().attempt_timeout(Duration::from_secs(2));
+        let options = self.timeout.into_iter().fold(options, StoreOptions::timeout);
         let store = options.relaxed_durability(self.relaxed).connect(&self.url).await.unwrap();
         let clients = (0..4).map(|n| client(&store, self.seed.wrapping_add(n)));
         futures::future::join_all(clients).await;

@@ -8,6 +8,7 @@ use a2a_sql_store::SqlTaskStore;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, Command};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -18,6 +19,7 @@ const ROLE: &str = "A2A_TEST_ROLE";
 const ENTRY: &str = "support::child::a_child_process_takes_orders_and_reports_back";
 /// Tells a child's reports from the test harness's own output.
 const MARK: &str = "report: ";
+const SIGXFSZ: i32 = 25;
 
 #[derive(Serialize, Deserialize)]
 pub enum Role {
@@ -106,6 +108,14 @@ impl Child {
         assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
+    /// Makes its writes past this offset of any file fail. `None` lifts the limit.
+    pub fn limit_file_size(&self, bytes: Option<u64>) {
+        let bytes = bytes.map_or("unlimited".to_owned(), |bytes| bytes.to_string());
+        let mut prlimit = std::process::Command::new("prlimit");
+        prlimit.arg(format!("--pid={}", self.id())).arg(format!("--fsize={bytes}:"));
+        assert!(prlimit.status().unwrap().success());
+    }
+
     /// `kill -9`. Returns all that it reported.
     pub async fn kill(mut self) -> Vec<String> {
         self.process.start_kill().unwrap();
@@ -121,6 +131,8 @@ impl Child {
 }
 
 async fn play(role: Role) {
+    // So that a write past the file-size limit fails as one to a full disk does.
+    let _ignored = signal(SignalKind::from_raw(SIGXFSZ)).unwrap();
     let (sender, mut orders) = mpsc::unbounded_channel();
     std::thread::spawn(move || {
         std::io::stdin().lock().lines().map_while(Result::ok).for_each(|it| drop(sender.send(it)));

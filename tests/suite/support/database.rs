@@ -84,6 +84,14 @@ impl Db {
         execute(&self.url, sql).await;
     }
 
+    /// Runs `sql` in a transaction that stays open until the result is dropped, as a person in psql may.
+    pub async fn hold_open(&self, sql: &str) -> AnyConnection {
+        let mut connection = self.connection().await;
+        let begin = AssertSqlSafe(format!("BEGIN; {sql}"));
+        sqlx::raw_sql(begin).execute(&mut connection).await.unwrap();
+        connection
+    }
+
     pub async fn texts(&self, sql: &str) -> Vec<String> {
         let kept = self.reader.lock().unwrap().take();
         let mut connection = match kept {
@@ -165,6 +173,26 @@ impl Db {
             copies.concat()
         ))
         .await;
+    }
+
+    /// Makes Postgres fail each write of a task or a heartbeat with this SQLSTATE, or with `None` stop that.
+    pub async fn refuse_writes(&self, code: Option<&str>) {
+        if self.rows_in("pg_proc WHERE proname = 'refuse'").await == 0 {
+            self.execute(
+                "CREATE TABLE refusal (code text); \
+                 CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ \
+                 DECLARE code text := (SELECT code FROM refusal); BEGIN \
+                 IF code IS NOT NULL THEN RAISE 'no room' USING ERRCODE = code; END IF; \
+                 RETURN NULL; END $$",
+            )
+            .await;
+            for table in ["a2a_tasks", "a2a_replicas"] {
+                let trigger = format!("CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON {table}");
+                self.execute(&format!("{trigger} EXECUTE FUNCTION refuse()")).await;
+            }
+        }
+        let refuse = code.map(|code| format!("INSERT INTO refusal VALUES ('{code}')"));
+        self.execute(&format!("DELETE FROM refusal; {}", refuse.unwrap_or_default())).await;
     }
 
     /// Returns how many of the store's backends with this application name there were.

@@ -1,0 +1,4 @@
+//! No run pays for another's trouble: a lock, a damaged row, a blocked thread, a crash loop, an old
+//! build, a full disk or a clock.
+
+mod full_disk;
