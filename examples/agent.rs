@@ -172,8 +172,8 @@ async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
 
     let server = tokio::spawn(axum::serve(listener, app).into_future());
     stop_signal().await?;
-    // A run that can be handed over need not be waited for.
-    handler.shutdown(Duration::from_secs(if args.resume { 0 } else { 5 })).await;
+    // A run that can be handed over is waited for only until its next checkpoint.
+    handler.shutdown(Duration::from_secs(if args.resume { 1 } else { 5 })).await;
     server.abort();
     store.close().await;
     Ok(())

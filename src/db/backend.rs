@@ -7,7 +7,7 @@ use crate::error::Error;
 pub trait Backend: Sealed {}
 
 pub trait Sealed: sqlx::Database {
-    /// Starts a transaction that can write, and that a renewal of its task's lease does not fail.
+    /// Starts a transaction that can write, and that other writes to its task do not fail.
     #[doc(hidden)]
     const BEGIN: &str;
 

@@ -1,6 +1,7 @@
 //! The seam between the store and a database.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,7 +25,7 @@ pub(crate) struct PoolSize {
     pub writers: usize,
     /// How many batches may be in flight at once.
     pub lanes: usize,
-    /// Whether leases get a connection of their own. Otherwise they take a writer's.
+    /// Whether heartbeats get a connection of their own. Otherwise they take a writer's.
     pub has_reserved: bool,
 }
 
@@ -43,12 +44,17 @@ pub(crate) enum Begin {
 
 /// What a statement runs within.
 #[derive(Debug, Clone, Copy)]
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
 pub(crate) struct Scope {
     pub in_transaction: bool,
     /// How long the client waits for it.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub limit: Duration,
+    /// How long Postgres waits for a row that someone else has locked.
+    pub lock_wait: Duration,
 }
+
+/// The [`Scope::lock_wait`] of any work but a lane's.
+pub(super) const USUAL_LOCK_WAIT: Duration = Duration::from_secs(1);
 
 /// Where a database is, without credentials.
 #[derive(Clone)]
@@ -83,6 +89,14 @@ pub(crate) trait Driver: Send + Sync {
 
     async fn connect(&self) -> Result<Box<dyn Connection>>;
 
+    /// As [`Self::connect`], but never on loan from the application's pool, if that can be helped.
+    async fn connect_apart(&self) -> Result<Box<dyn Connection>>;
+
+    /// Where the replicas of a SQLite file keep their lock files.
+    fn lock_folder(&self) -> Option<PathBuf> {
+        None
+    }
+
     /// Payloads sent by `queries::log::notify`, until the connection is lost.
     async fn listen(&self) -> Result<BoxStream<'static, String>> {
         Ok(Box::pin(futures::stream::pending()))
@@ -95,7 +109,7 @@ pub(crate) trait Driver: Send + Sync {
 pub(crate) trait Connection: Send {
     async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], scope: Scope) -> Result<Vec<Row>>;
 
-    async fn begin(&mut self, kind: Begin, limit: Duration) -> Result<()>;
+    async fn begin(&mut self, kind: Begin, scope: Scope) -> Result<()>;
 
     /// Runs SQL that takes no arguments, without preparing it.
     async fn execute(&mut self, sql: &'static str) -> Result<()>;
@@ -132,8 +146,15 @@ pub(crate) trait Connection: Send {
     /// Whether it comes from the application's pool, and goes back there after each use.
     fn is_borrowed(&self) -> bool;
 
-    /// Takes it out of the application's pool for good, if that is safe.
-    async fn keep(self: Box<Self>) -> Result<Box<dyn Connection>>;
+    /// Takes a Postgres advisory lock for the session, or confirms that it still has it. Returns the
+    /// session's id, or `None` if a pooler makes such a lock meaningless.
+    async fn hold_lock(&mut self, _key: i64) -> Result<Option<i64>> {
+        Ok(None)
+    }
+
+    async fn release_lock(&mut self, _key: i64) -> Result<()> {
+        Ok(())
+    }
 
     async fn close(self: Box<Self>);
 

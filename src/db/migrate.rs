@@ -1,21 +1,26 @@
 //! The embedded migrations, and the format marker that says which have run.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sqlx::SqlSafeStr;
 use sqlx::migrate::{Migrate, MigrateError, MigrationType, Migrator};
 
 use super::queries::catalog::{self, FormatMarker};
+use super::queries::format_2;
 use super::retry::while_busy;
 use super::sql::quoted;
 use super::{Database, Dialect, Fetch, Session};
 use crate::error::{Error, Result};
 
 /// The format that this version runs on. An older database is migrated, or read by `import`.
-const FORMAT: i64 = 2;
+pub(crate) const FORMAT: i64 = 3;
 
 const HOW_TO_MIGRATE: &str =
     "run `a2a-store migrate` or `sqlx migrate run`, or connect once with migration on";
+
+/// The migration waits this long at most for a dead replica's heartbeat to lapse.
+const LONGEST_LAPSE_MS: i64 = 120_000;
 
 const LEDGER: &str = "a2a_migrations";
 
@@ -83,7 +88,11 @@ fn migrations(dialect: Dialect) -> Vec<Migration> {
             ))
         };
     }
-    vec![migration!(20261225000000, 1), migration!(20261226000000, 2)]
+    vec![
+        migration!(20261225000000, 1),
+        migration!(20261226000000, 2),
+        migration!(20261231000000, 3),
+    ]
 }
 
 impl Database {
@@ -129,6 +138,9 @@ impl Database {
         let migrator = migrator(&all);
         let mut session = Session::dedicated(self).await?;
         self.check_names(&mut session, stored_format).await?;
+        if stored_format == 2 {
+            outwait_old_replicas(&mut session).await?;
+        }
         let migrated = session.run(|connection| connection.migrate(&migrator, baseline)).await;
         if let Err(Error::Database(cause)) = migrated {
             return Err(Error::Schema(format!(
@@ -165,6 +177,40 @@ impl Database {
     pub async fn format_on_opening(self: &Arc<Self>) -> Result<i64> {
         let read = || async { usable_format(self.reader().await?).await };
         while_busy(self.settings.timeout, read).await.map_err(|error| self.cannot_open(error))
+    }
+}
+
+/// Returns once no replica of format 2 can be alive, since the migration would fail its runs' writes.
+async fn outwait_old_replicas(session: &mut Session) -> Result<()> {
+    let mut first_seen = None;
+    loop {
+        let live = match format_2::live_replicas(&mut *session).await {
+            Ok(live) => live,
+            // Another process may have migrated meanwhile.
+            Err(_) if usable_format(&mut *session).await? > 2 => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        let beats = Vec::from_iter(live.iter().map(|it| (it.id, it.expires_ms)));
+        let first_seen = first_seen.get_or_insert_with(|| beats.clone());
+        let is_up = |it: &&format_2::OldReplica| !first_seen.contains(&(it.id, it.expires_ms));
+        let problem = if let Some(replica) = live.iter().find(is_up) {
+            format!("the server {:?} of an earlier release is still running", replica.name)
+        } else if let Some(replica) = live.iter().find(|it| it.ms_left > LONGEST_LAPSE_MS) {
+            format!(
+                "the server {:?} of an earlier release may be running, since its lease has {} s \
+                 left (if it has died, run `DELETE FROM a2a_replicas`)",
+                replica.name,
+                replica.ms_left / 1000,
+            )
+        } else if live.is_empty() {
+            return Ok(());
+        } else {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            continue;
+        };
+        return Err(Error::Schema(format!(
+            "{problem}; stop all of that release's servers, and then migrate to format {FORMAT}"
+        )));
     }
 }
 

@@ -3,6 +3,7 @@
 mod backend;
 mod driver;
 mod idle;
+mod lifeline;
 mod migrate;
 pub(crate) mod open;
 mod pool;
@@ -18,7 +19,7 @@ pub(crate) mod url;
 mod wipe;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -29,6 +30,8 @@ pub use self::backend::Backend;
 use self::driver::{Arg, Row};
 pub(crate) use self::driver::{Begin, Dialect, Driver, Location};
 use self::idle::IdleSet;
+pub(crate) use self::lifeline::Lifeline;
+use self::lifeline::OwnThread;
 pub use self::migrate::Migration;
 pub(crate) use self::migrate::{script as migration_script, usable_format};
 use self::pool::Pool;
@@ -53,8 +56,10 @@ pub(crate) struct Database {
     readers: Arc<Pool>,
     /// Kept apart where the size allows, so that a crowd of reads cannot hold up a commit.
     writers: Arc<Pool>,
-    /// One connection for renewing leases, where the driver can keep one apart.
+    /// One connection for heartbeats, where the driver can keep one apart.
     reserved: Option<Arc<Pool>>,
+    /// The thread that heartbeats run on. The first starts it.
+    heartbeat_thread: OnceLock<Option<OwnThread>>,
     /// Whether a commit has been slow since the synchronous standbys were last seen to keep up.
     standbys_may_lag: AtomicBool,
     wiper: Wiper,
@@ -94,6 +99,7 @@ impl Database {
             statements_run: AtomicU64::new(0),
             retries: AtomicU64::new(0),
             reserved: size.has_reserved.then(|| Pool::new(1, Arc::default())),
+            heartbeat_thread: OnceLock::new(),
             standbys_may_lag: AtomicBool::new(false),
             wiper: Wiper::default(),
             runtime: tokio::runtime::Handle::current(),
@@ -120,17 +126,6 @@ impl Database {
     pub async fn transaction(self: &Arc<Self>) -> Result<Session> {
         let pool = self.dialect().pick(&self.writers, &self.readers);
         let mut session = Session::pooled(self, pool).await?;
-        session.begin(Begin::Write).await?;
-        Ok(session)
-    }
-
-    /// A transaction on a connection that neither the store's other work nor the application's can
-    /// use up.
-    pub async fn reserved_transaction(self: &Arc<Self>) -> Result<Session> {
-        let mut session = match &self.reserved {
-            Some(pool) => Session::reserved(self, pool).await?,
-            None => self.writer().await?,
-        };
         session.begin(Begin::Write).await?;
         Ok(session)
     }
@@ -167,7 +162,7 @@ impl Database {
 
     /// A consistent view for long work, on a connection of its own.
     pub async fn snapshot(self: &Arc<Self>) -> Result<Session> {
-        if self.readers.is_closed() {
+        if self.is_closed() {
             return Err(Error::Closed);
         }
         while_busy(self.settings.timeout, || async {
@@ -196,6 +191,10 @@ impl Database {
         if let Err(error) = made.await {
             tracing::debug!(%error, "no room could be made");
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.readers.is_closed()
     }
 
     /// Whether the server has lately had no connection to spare.

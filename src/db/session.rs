@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::driver::{Connection, Scope};
+use super::driver::{Connection, Scope, USUAL_LOCK_WAIT};
 use super::idle::{Idle, IdleSet};
 use super::pool::{Pool, PoolPermit};
 use super::sql::Sql;
@@ -28,6 +28,7 @@ pub(crate) struct Session {
     home: Option<Arc<IdleSet>>,
     _permit: Option<PoolPermit>,
     limit: Duration,
+    lock_wait: Duration,
     idled: Duration,
     transaction: Option<Begin>,
     in_doubt: bool,
@@ -38,13 +39,13 @@ impl Session {
         let permit = pool.take_permit().await?;
         let (idle, home) = match pool.idle.pop() {
             Some(idle) => (idle, None),
-            None => connect_or_share(db).await?,
+            None => connect_or_share(db, false).await?,
         };
         let home = Some(home.unwrap_or_else(|| pool.idle.clone()));
         Ok(Self::new(db, idle, home, Some(permit), db.settings.attempt_timeout))
     }
 
-    /// The one connection of `pool`. Logging in can take longer than a renewal may wait, so it is
+    /// The one connection of `pool`. Logging in can take longer than a beat may wait, so it is
     /// spawned: a session that comes too late is dropped, and the next caller finds its connection.
     pub(super) async fn reserved(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
         let (permit, limit) = (pool.take_permit().await?, db.settings.attempt_timeout);
@@ -53,8 +54,8 @@ impl Session {
             return Ok(Self::new(&db, idle, Some(own), Some(permit), limit));
         }
         let login = tokio::spawn(async move {
-            let (idle, home) = connect_or_share(&db).await?;
-            Self::new(&db, idle, home.or(Some(own)), None, limit).kept().await
+            let (idle, home) = connect_or_share(&db, true).await?;
+            Ok::<_, Error>(Self::new(&db, idle, home.or(Some(own)), None, limit))
         });
         let mut session = login.await.map_err(|_| Error::Closed)??;
         session._permit = Some(permit);
@@ -63,7 +64,7 @@ impl Session {
 
     /// Its statements cannot be retried, so each may take the whole timeout.
     pub(super) async fn dedicated(db: &Arc<Database>) -> Result<Self> {
-        let (idle, home) = connect_or_share(db).await?;
+        let (idle, home) = connect_or_share(db, false).await?;
         Ok(Self::new(db, idle, home, None, db.settings.timeout))
     }
 
@@ -81,6 +82,7 @@ impl Session {
             home,
             _permit: permit,
             limit,
+            lock_wait: USUAL_LOCK_WAIT,
             idled,
             transaction: None,
             in_doubt: false,
@@ -88,14 +90,18 @@ impl Session {
     }
 
     fn scope(&self) -> Scope {
-        Scope { in_transaction: self.transaction.is_some(), limit: self.limit }
+        let Self { limit, lock_wait, .. } = *self;
+        Scope { in_transaction: self.transaction.is_some(), limit, lock_wait }
     }
 
-    async fn kept(mut self) -> Result<Self> {
-        if let Some(borrowed) = self.connection.take_if(|connection| connection.is_borrowed()) {
-            self.connection = Some(borrowed.keep().await?);
-        }
-        Ok(self)
+    /// Whether its connection belongs to `pool`, and is not one that it shares with others.
+    pub(super) fn is_of(&self, pool: &Pool) -> bool {
+        self.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, &pool.idle))
+    }
+
+    pub fn with_lock_wait(mut self, lock_wait: Duration) -> Self {
+        self.lock_wait = lock_wait;
+        self
     }
 
     pub fn with_timeout(mut self, attempt_timeout: &AttemptTimeout) -> Self {
@@ -130,8 +136,8 @@ impl Session {
 
     pub async fn begin(&mut self, kind: Begin) -> Result<()> {
         self.transaction = Some(kind);
-        let limit = self.limit;
-        let begun = self.run(|connection| connection.begin(kind, limit)).await;
+        let scope = self.scope();
+        let begun = self.run(|connection| connection.begin(kind, scope)).await;
         if begun.as_ref().is_err_and(|error| error.fault() == Some(Fault::Busy)) {
             self.transaction = None;
         }
@@ -232,13 +238,14 @@ impl Drop for Session {
 
 /// Opens a connection. If the server has none to spare, it waits for one of the readers' and
 /// writers', and also returns where that must go back to.
-async fn connect_or_share(db: &Database) -> Result<(Idle, Option<Arc<IdleSet>>)> {
+async fn connect_or_share(db: &Database, is_apart: bool) -> Result<(Idle, Option<Arc<IdleSet>>)> {
     let (shared, limit) = (&db.readers.idle, db.settings.connect_timeout);
     let (deadline, mut refusal) = (Instant::now() + limit, None);
+    let connect = || if is_apart { db.driver.connect_apart() } else { db.driver.connect() };
     loop {
         let next_try = match shared.may_connect() {
             Err(next_try) => next_try,
-            Ok(()) => match within(limit * db.driver.hosts(), db.driver.connect()).await {
+            Ok(()) => match within(limit * db.driver.hosts(), connect()).await {
                 Ok(connection) => {
                     shared.note_accepted();
                     return Ok((Idle { connection, since: Instant::now() }, None));

@@ -12,7 +12,7 @@ use ::metrics::{
     Gauge, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
 };
 
-use crate::model::run::Phase;
+use crate::model::run::JobState;
 
 /// Registers the help text of each metric.
 pub(crate) fn describe() {
@@ -47,11 +47,11 @@ pub(crate) fn committed(time: Duration, writes: u64) {
 /// Counts one run in the gauge of runs, until this is dropped.
 pub(crate) struct RunGauge(#[cfg(feature = "metrics")] Gauge);
 
-pub(crate) fn run(agent: &Arc<str>, phase: Phase) -> RunGauge {
+pub(crate) fn run(agent: &Arc<str>, state: JobState) -> RunGauge {
     RunGauge(
         #[cfg(feature = "metrics")]
         {
-            let state = if phase == Phase::Queued { "queued" } else { "running" };
+            let state = if state == JobState::Queued { "queued" } else { "running" };
             let runs = gauge!("a2a_store_runs", "agent" => agent.clone(), "state" => state);
             runs.increment(1);
             runs
@@ -66,9 +66,9 @@ impl Drop for RunGauge {
     }
 }
 
-pub(crate) fn parked(agent: &Arc<str>, runs: u64) {
+pub(crate) fn queued(agent: &str, runs: u64) {
     #[cfg(feature = "metrics")]
-    gauge!("a2a_store_parked_runs", "agent" => agent.clone()).set(runs as f64);
+    gauge!("a2a_store_parked_runs", "agent" => agent.to_owned()).set(runs as f64);
 }
 
 pub(crate) fn recovered(agent: &str, outcome: &'static str) {

@@ -32,8 +32,8 @@ impl Background {
         if let Some(outbox) = &self.outbox {
             outbox.close(deadline).await;
         }
-        // If this fails, the replica's heartbeat expires by itself.
-        let _ = timeout_at(deadline, self.runs.leave()).await;
+        // If this takes too long, other replicas notice the silence.
+        let _ = timeout_at(deadline, self.runs.has_left()).await;
     }
 }
 

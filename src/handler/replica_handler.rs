@@ -86,9 +86,10 @@ impl ReplicaHandler {
         ReplicaHandlerBuilder::new(agent, store).resume(ResumeOptions::new())
     }
 
-    /// Refuses new messages, and gives running turns `drain` to finish. The rest are handed over to
-    /// other replicas if they can be resumed, and fail if not. Then it ends every open stream with an
-    /// error, so that the HTTP server can stop.
+    /// Refuses new messages, and gives running turns `drain` to finish. In the second half of that
+    /// time, a turn that can be resumed is handed over to other replicas at its next checkpoint, where
+    /// nothing is repeated. Those that are left are then handed over as they are, or fail if they cannot
+    /// be resumed. Then it ends every open stream with an error, so that the HTTP server can stop.
     ///
     /// Other requests are still served, and the store stays open.
     pub async fn shutdown(&self, drain: Duration) {
@@ -155,7 +156,8 @@ impl ReplicaHandlerBuilder {
     /// How long a replica may go unheard before its running tasks are recovered. Default: 30 s.
     /// At least 100 ms.
     ///
-    /// It does not limit how long an agent runs. Give every replica the same value.
+    /// It does not limit how long an agent runs. The resumable runs of a replica whose process has
+    /// died [go on sooner](crate::manual::replicas#liveness). Give every replica the same value.
     pub fn lease(mut self, period: Duration) -> Self {
         self.lease_period = period.clamp(Duration::from_millis(100), LONGEST_WAIT);
         self
@@ -305,7 +307,7 @@ impl ReplicaHandlerBuilder {
         self
     }
 
-    /// Builds the handler, and starts renewing leases and recovering dead replicas' tasks.
+    /// Builds the handler, and starts its heartbeat and the recovery of dead replicas' tasks.
     ///
     /// # Panics
     ///

@@ -17,7 +17,7 @@ use super::log::Position;
 const SHORTEST_RETRY_MS: i64 = 1000;
 const LONGEST_RETRY_MS: i64 = 300_000;
 
-/// A row of `a2a_deliveries`. Its times are the database's.
+/// A row of `a2a_outbox`. Its times are the database's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub(crate) struct DeliveryRow {
     pub task_id: String,

@@ -229,13 +229,11 @@ impl Draft {
         Ok(Progress {
             after,
             lease_token,
-            only_if_expired: false,
             row: row.clone(),
             content,
             labels: relabels.then(|| labels(self.task.metadata.as_ref())),
             run: None,
             receipt: None,
-            lease_ms: 0,
             cause,
             segment: (rewrite != Some(Rewrite::Diverged)).then(|| Arc::new(segment)),
             snapshot: stays_open.then(|| Snapshot::of(self.task.clone())).transpose()?,

@@ -1,56 +1,76 @@
-//! What becomes of a turn that its run will not finish, and whether a parked one may go on.
-
-use a2a::TaskState;
+//! What becomes of a turn that its run will not finish, and of one that keeps crashing.
 
 use super::reason::Reason;
-use super::run::{Phase, RunRow};
-use super::state::is_interrupted;
+use super::run::{JobState, RunRow};
+
+/// A run that no replica can read is put back for this long at least, and at most.
+const SHORTEST_DELAY_MS: i64 = 250;
+pub(crate) const LONGEST_DELAY_MS: i64 = 60_000;
+
+/// Its task fails once that has gone on for this long.
+const UNREADABLE_FOR_MS: i64 = 24 * 60 * 60 * 1000;
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Fate {
-    /// It is parked already, and this replica's own claimer will start it.
-    StayParked,
+    /// No replica holds it, so there is nothing to recover.
+    Stay,
     /// It waits, with this row, for any replica of its agent to resume it.
-    Park(RunRow),
+    Requeue(RunRow),
     /// Its agent had asked for input, so the turn ends and the task waits for the answer.
     Close,
     Fail,
 }
 
-/// What a replica of `own_agent` does with a turn that was abandoned for `reason`. `resumes` says
-/// whether that replica has resuming on. `run` is `None` for a turn from format 1, which has no row.
-pub(crate) fn fate(
-    state: &TaskState,
-    run: Option<&RunRow>,
-    reason: Reason,
-    own_agent: &str,
-    resumes: bool,
-) -> Fate {
-    let Some(run) = run else {
-        return if is_interrupted(state) { Fate::Close } else { Fate::Fail };
-    };
-    // The task's state would mislead here: it shows INPUT_REQUIRED until an answer's first status.
-    if run.phase == Phase::Asked {
-        return Fate::Close;
-    }
-    // Another agent's run is parked whatever our own setting is, since its replicas may resume it.
-    let is_own = run.agent == own_agent;
-    let can_resume = run.is_resumable && reason != Reason::AgentError && (resumes || !is_own);
-    match (can_resume, run.is_parked()) {
-        (true, false) => {
-            let attempt = run.attempt + i64::from(run.phase == Phase::Running);
-            Fate::Park(RunRow { attempt, ..run.clone() })
+/// What becomes of a turn that was abandoned for `reason`.
+pub(crate) fn fate(run: &RunRow, reason: Reason) -> Fate {
+    match run {
+        RunRow { replica_id: None, .. } | RunRow { state: JobState::Stopped, .. } => Fate::Stay,
+        // The task's state would mislead here: it shows INPUT_REQUIRED until an answer's first status.
+        RunRow { has_asked: true, .. } => Fate::Close,
+        RunRow { is_resumable: true, attempt, crashes, .. } if reason != Reason::AgentError => {
+            let (attempt, crashes) = (attempt.saturating_add(1), crashes.saturating_add(1));
+            Fate::Requeue(RunRow { attempt, crashes, ..run.clone().queued() })
         }
-        (true, true) if is_own => Fate::StayParked,
-        // A parked run's lease expires only when its agent has had no replica for a day.
         _ => Fate::Fail,
     }
 }
 
-/// Why a parked run must fail when a replica comes to claim it. `None` if it may go on.
-pub(crate) fn refusal_to_resume(run: &RunRow, max_attempts: u32) -> Option<Reason> {
-    if run.deadline_in_ms.is_some_and(|left| left <= 0) {
-        return Some(Reason::RunDeadline);
+/// How long a run stays out of the queue after a replica could not read it. The delays double, since
+/// each is about as long as all before it.
+pub(crate) fn delay_ms(refused_for_ms: Option<i64>, random: u64) -> i64 {
+    let longest = refused_for_ms.unwrap_or(0).clamp(SHORTEST_DELAY_MS, LONGEST_DELAY_MS);
+    longest - (random % (longest as u64 / 2)) as i64
+}
+
+/// The row of a run that this replica cannot read, and that another may.
+pub(crate) fn put_back(run: RunRow, random: u64) -> RunRow {
+    let delay_ms = Some(delay_ms(run.refused_for_ms, random));
+    RunRow { delay_ms, refused_for_ms: run.refused_for_ms.or(Some(0)), ..run.queued() }
+}
+
+pub(crate) fn has_been_unreadable_too_long(run: &RunRow) -> bool {
+    run.refused_for_ms.is_some_and(|ms| ms >= UNREADABLE_FOR_MS)
+}
+
+/// Tells the run that crashes its server from those that only die with it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Blame {
+    /// After this many crashes without progress, a run's task fails.
+    pub max_attempts: i64,
+}
+
+impl Blame {
+    /// After this many, a run is a *suspect*, and a replica resumes only one of those at a time.
+    /// A run's last attempt is always such a one, unless it is also its first.
+    pub fn suspect_from(self) -> i64 {
+        (self.max_attempts - 1).clamp(1, 2)
     }
-    (run.attempt > i64::from(max_attempts)).then_some(Reason::TooManyAttempts)
+
+    pub fn is_suspect(self, run: &RunRow) -> bool {
+        (self.suspect_from()..self.max_attempts).contains(&run.crashes)
+    }
+
+    pub fn is_guilty(self, run: &RunRow) -> bool {
+        run.crashes >= self.max_attempts
+    }
 }

@@ -48,8 +48,6 @@ pub(crate) enum Log {
 /// What a write changes beside the task's content. `None` leaves a thing alone.
 #[derive(Default)]
 pub(crate) struct Related {
-    /// Starts the lease's period anew, on the database's clock.
-    pub lease_ms: Option<i64>,
     pub labels: Option<Labels>,
     pub push: Option<Vec<PushRow>>,
     pub run: Option<RunEdit>,

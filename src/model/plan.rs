@@ -116,7 +116,7 @@ impl Planner<'_> {
             }
             _ => self.plan_absent(),
         }?;
-        let plan = plan.announced(&self.write.announce);
+        let plan = plan.announced(&self.write.announce).ending_wait();
         Ok(if self.write.keep_timeline { plan.with_timeline(self.write) } else { plan })
     }
 
@@ -179,10 +179,7 @@ impl Planner<'_> {
             Op::Fail { .. } if row.state.is_terminal() => Ok(Plan::leaving(Some(view))),
             Op::Fail { reason, message_id } => self.fail(view, reason.message(message_id.clone())),
             Op::Delete => Ok(Plan::deleting(row)),
-            Op::Expire { revision }
-                if *revision == row.revision
-                    && (row.lease_token.is_none() || row.lease_expired) =>
-            {
+            Op::Expire { revision } if *revision == row.revision && row.lease_token.is_none() => {
                 Ok(Plan::deleting(row))
             }
             Op::Accept(accept) if accept.new_context.is_some() => Err(self.already_exists()),

@@ -8,7 +8,10 @@ use a2a::{Message, Part, Role};
 /// |---|---|
 /// | `replica-lost` | The server that ran it stopped responding |
 /// | `shutdown` | The server that ran it shut down |
-/// | `too-many-attempts` | It was resumed as often as allowed, and never finished |
+/// | `too-many-attempts` | It crashed as often as allowed, without saving a new checkpoint |
+/// | `not-resumed` | It waited to be resumed, and no server of its agent has resuming on |
+/// | `unreadable` | For a day, no server could read its checkpoint, its request or its headers |
+/// | `not-copied` | It is in a copy that was made without runs |
 /// | `run-deadline` | Its turn ran for longer than allowed |
 /// | `input-deadline` | It waited for input for longer than allowed |
 /// | `store-failed` | Its progress could not be stored, or read back |
@@ -22,6 +25,9 @@ pub(crate) enum Reason {
     ReplicaLost,
     Shutdown,
     TooManyAttempts,
+    NotResumed,
+    Unreadable,
+    NotCopied,
     RunDeadline,
     InputDeadline,
     StoreFailed,
@@ -40,6 +46,9 @@ impl Reason {
             Self::TooManyAttempts => {
                 ("too-many-attempts", "The task was interrupted too many times.")
             }
+            Self::NotResumed => ("not-resumed", "No server could go on with this task."),
+            Self::Unreadable => ("unreadable", "No server could read this task's saved state."),
+            Self::NotCopied => ("not-copied", "This task was copied without its run."),
             Self::RunDeadline => ("run-deadline", "The task ran for longer than is allowed."),
             Self::InputDeadline => ("input-deadline", "The task waited too long for input."),
             Self::StoreFailed => {
@@ -54,6 +63,12 @@ impl Reason {
 
     pub fn code(self) -> &'static str {
         self.code_and_text().0
+    }
+
+    /// Whether the agent's `cancel` is called, so that it can stop work that it has begun elsewhere.
+    pub fn is_told_to_agent(self) -> bool {
+        use Reason::*;
+        matches!(self, TooManyAttempts | NotResumed | Unreadable | RunDeadline | InputDeadline)
     }
 
     /// The message of the FAILED status.

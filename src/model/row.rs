@@ -37,8 +37,6 @@ pub(crate) struct TaskRow {
     pub trim_since: Option<i64>,
     pub shard: i64,
     pub lease_token: Option<i64>,
-    /// By the database's clock, when the row was read.
-    pub lease_expired: bool,
 }
 
 /// Which moment of a task's life a reader saw.

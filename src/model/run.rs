@@ -1,51 +1,61 @@
-//! The row of an open turn, and the edits that a write can make to it.
+//! A run's row, which is called its *job*, and the edits that a write can make to it.
 
 use std::time::Duration;
 
 use a2a::{Message, TaskStatus};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::push::PushRow;
+use super::reason::Reason;
 use super::receipt::Receipt;
-use super::row::TaskRow;
+use super::row::{Metadata, TaskRow};
 use super::state::is_interrupted;
+use crate::error::{Error, Result};
 
-/// Where a turn stands.
+/// Where a run stands. `docs/replicas.md` has the diagram.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Phase {
-    /// The turn waits for room: on its replica or, if it has none, on any. It is then *parked*.
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum JobState {
+    /// It waits for room: on any replica of its agent or, if it cannot be resumed, on its own.
     Queued,
     #[default]
     Running,
-    /// The agent's latest status asks for input. If its replica dies now, nothing is lost.
-    Asked,
-    /// The turn is over, and its task waits for input until a deadline.
-    Waiting,
+    /// The turn is over, and its task waits for an answer.
+    AwaitingInput,
+    /// Its task has ended without the agent, which has yet to be told.
+    Stopped,
 }
 
-/// The small columns of a row of `a2a_runs`. It counts only while its task's row has the same lease
-/// token or, for a wait, the same status. A cancel or an edit can change the task and leave this row.
+/// The replica of a run whose real one is unknown. It has no heartbeat, so such a run is recovered.
+pub(crate) const NO_REPLICA: i64 = 0;
+
+/// The small columns of a row of `a2a_jobs`. Its task is leased while it is queued or running.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub(crate) struct RunRow {
     pub agent: String,
-    pub phase: Phase,
-    pub lease_token: Option<i64>,
+    pub state: JobState,
     pub replica_id: Option<i64>,
     /// When the turn's message was stored, and in which version. The planner sets both.
     pub accepted_at: i64,
     pub accepted_version: i64,
     /// One more than the crashes so far.
     pub attempt: i64,
+    /// The crashes since it last saved a different checkpoint.
+    pub crashes: i64,
+    /// The agent's latest status asks for input. If its replica dies now, nothing is lost.
+    pub has_asked: bool,
     /// Counted from the read or the write. An update never moves a deadline that is set.
     pub deadline_in_ms: Option<i64>,
-    /// The time of the status that a wait began with.
-    pub status_time: Option<String>,
+    /// How long after the write a queued run may be claimed. It is not read back.
+    pub delay_ms: Option<i64>,
+    /// How long replicas have been unable to read it. An update never moves the start of that time.
+    pub refused_for_ms: Option<i64>,
     #[serde(skip)]
     pub is_resumable: bool,
 }
 
-/// What another replica needs in order to run a turn, as JSON.
+/// What a replica needs in order to start a turn from the queue, as JSON.
 #[derive(Clone, Default, PartialEq, Serialize)]
 pub(crate) struct StoredRequest {
     pub request: String,
@@ -54,7 +64,25 @@ pub(crate) struct StoredRequest {
     pub headers: Option<String>,
     /// The [`Prior`] of a message that continues a task. The planner sets it, and the version.
     pub prior: Option<String>,
-    pub checkpoint_version: i64,
+    /// `None` if the run cannot be resumed.
+    pub checkpoint_version: Option<i64>,
+}
+
+/// The stored form of a request, without its headers. Later versions must still read it.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct RequestJson {
+    pub message: Message,
+    pub metadata: Option<Metadata>,
+    pub tenant: Option<String>,
+    pub is_streaming: bool,
+}
+
+/// Decodes a part of a stored run. The error leaves out serde's message, which could quote a
+/// credential.
+pub(crate) fn decode<T: DeserializeOwned>(task_id: &str, what: &str, json: &[u8]) -> Result<T> {
+    let damaged = |_| Error::corrupt(task_id, format_args!("its run's {what} does not decode"));
+    serde_json::from_slice(json).map_err(damaged)
 }
 
 /// What accepting an answer may hide of the task as it was, which its agent is shown.
@@ -88,14 +116,52 @@ pub(crate) enum RunEdit {
         #[serde(flatten)]
         checkpoint: Option<CheckpointEdit>,
     },
-    /// Leaves only a cancel's metadata, as JSON, for whoever tells the agent.
-    Cancel {
-        metadata: Option<String>,
+    /// Ends the turn and keeps only its checkpoint. See [`Self::awaiting`] and [`Self::stopping`].
+    Close {
+        state: JobState,
+        deadline_in_ms: Option<i64>,
+        cancel: Option<String>,
+        #[serde(flatten)]
+        teller: Option<Teller>,
     },
     Delete,
 }
 
+/// A replica that offers to tell its agent of an ending. It gets the job if no other holds it.
+#[derive(Clone, PartialEq, Serialize)]
+pub(crate) struct Teller {
+    pub agent: String,
+    pub replica_id: i64,
+}
+
 impl RunEdit {
+    /// What becomes of the job when its turn leaves the task as `task`.
+    pub fn awaiting(task: &TaskRow, deadline_in_ms: Option<i64>) -> Self {
+        if !is_interrupted(&task.state) {
+            return Self::Delete;
+        }
+        Self::Close { state: JobState::AwaitingInput, deadline_in_ms, cancel: None, teller: None }
+    }
+
+    /// Leaves the job for whoever tells the agent. `cancel` is a client's metadata, as JSON.
+    pub fn stopping(cancel: Option<String>, teller: Option<Teller>) -> Self {
+        Self::Close { state: JobState::Stopped, deadline_in_ms: None, cancel, teller }
+    }
+
+    /// What becomes of the job when a replica fails its task.
+    pub fn failing(reason: Reason, teller: Teller) -> Self {
+        if reason.is_told_to_agent() { Self::stopping(None, Some(teller)) } else { Self::Delete }
+    }
+
+    /// The request that it stores, as JSON.
+    #[cfg(feature = "sqlite")]
+    pub fn request(&self) -> Option<&str> {
+        match self {
+            Self::Put { stored_request, .. } => stored_request.as_ref().map(|it| &*it.request),
+            _ => None,
+        }
+    }
+
     /// About how many bytes of JSON it writes.
     pub fn len(&self) -> usize {
         let len = |text: &Option<String>| text.as_ref().map_or(0, String::len);
@@ -107,49 +173,39 @@ impl RunEdit {
                 CheckpointEdit::Move { checkpoint, .. } => len(checkpoint),
                 CheckpointEdit::Keep { checkpoint_task } => checkpoint_task.len(),
             },
-            Self::Cancel { metadata } => len(metadata),
+            Self::Close { cancel, .. } => len(cancel),
             Self::Put { .. } | Self::Update { .. } | Self::Delete => 0,
         }
     }
 }
 
 impl RunRow {
-    pub fn is_parked(&self) -> bool {
-        self.phase == Phase::Queued && self.replica_id.is_none()
-    }
-
     /// The row once its agent starts on this replica. The deadline counts from the turn's first start.
-    pub fn started(self, replica_id: i64, token: i64, run_for: Option<Duration>) -> Self {
+    pub fn started(self, replica_id: i64, run_for: Option<Duration>) -> Self {
         Self {
-            phase: Phase::Running,
-            lease_token: Some(token),
+            state: JobState::Running,
             replica_id: Some(replica_id),
             deadline_in_ms: self.deadline_in_ms.or(run_for.map(|time| time.as_millis() as i64)),
             ..self
         }
     }
 
-    pub fn belongs_to(&self, task: &TaskRow) -> bool {
-        self.lease_token == task.lease_token
-            && (self.phase != Phase::Waiting
-                || is_interrupted(&task.state)
-                    && self.status_time.as_ref() == Some(&task.status_time))
+    /// Every write keeps a job and its task in step, so only damage can fail this.
+    pub fn check_against(&self, task: &TaskRow) -> Result<()> {
+        let agrees = match self.state {
+            JobState::Queued | JobState::Running => task.lease_token.is_some(),
+            JobState::AwaitingInput => task.lease_token.is_none() && is_interrupted(&task.state),
+            JobState::Stopped => task.lease_token.is_none(),
+        };
+        match agrees {
+            true => Ok(()),
+            false => Err(Error::corrupt(&task.id, "its run's state disagrees with its own")),
+        }
     }
 
-    /// What becomes of the row when its turn leaves the task as `task`.
-    pub fn closed(&self, task: &TaskRow, input_deadline_in_ms: Option<i64>) -> RunEdit {
-        let Some(left) = input_deadline_in_ms.filter(|_| is_interrupted(&task.state)) else {
-            return RunEdit::Delete;
-        };
-        let row = Self {
-            phase: Phase::Waiting,
-            lease_token: None,
-            replica_id: None,
-            deadline_in_ms: Some(left),
-            status_time: Some(task.status_time.clone()),
-            ..self.clone()
-        };
-        RunEdit::Put { row, stored_request: None }
+    /// The row of a resumable run once it is back in the queue.
+    pub fn queued(self) -> Self {
+        Self { state: JobState::Queued, replica_id: None, refused_for_ms: None, ..self }
     }
 }
 
@@ -159,8 +215,8 @@ pub(crate) struct Accept {
     /// The context of a new task. `None` if the message continues a task.
     pub new_context: Option<String>,
     pub run: RunRow,
+    pub lease_token: i64,
     pub stored_request: Option<StoredRequest>,
-    pub lease_ms: i64,
     pub push: Option<PushRow>,
     pub receipt: Option<Receipt>,
 }
@@ -172,8 +228,7 @@ pub(crate) struct CancelRequest {
     pub reason: Option<Box<Message>>,
     /// What a client sent for the agent, as JSON.
     pub metadata: Option<String>,
-    /// The leases of the runs whose agent the caller itself tells of the cancel.
-    pub own_tokens: Vec<i64>,
+    pub teller: Option<Teller>,
 }
 
 impl From<Message> for CancelRequest {

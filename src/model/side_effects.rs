@@ -1,4 +1,5 @@
-//! What a planned write does beside changing its task: it wakes deliveries, and adds to the timeline.
+//! What a planned write does beside changing its task: it wakes deliveries, ends a wait for input, and
+//! adds to the timeline.
 
 use a2a::TaskState;
 
@@ -7,7 +8,8 @@ use super::event::status_of;
 use super::log::Position;
 use super::mutation::Mutation;
 use super::plan::Plan;
-use super::state::state_name;
+use super::run::RunEdit;
+use super::state::{is_interrupted, state_name};
 use super::timeline::{Cause, MAX_ENTRIES, TimelineRow};
 use super::write::{Op, Write};
 
@@ -37,6 +39,20 @@ impl Plan {
             let agent = agent.map(|agent| agent.to_string());
             related.deliveries =
                 (wake || prune).then_some(DeliveryEdit { prune, agent, version, write_id, wake });
+        })
+    }
+
+    /// A status that is set from outside a turn ends the task's wait for input, and its deadline.
+    pub(super) fn ending_wait(self) -> Self {
+        let before = self.mutation.as_ref().and_then(Mutation::before);
+        let waiting = before.filter(|row| row.lease_token.is_none() && is_interrupted(&row.state));
+        let Some(status) = waiting.map(|row| (row.state.clone(), row.status_time.clone())) else {
+            return self;
+        };
+        self.amended(|row, related| {
+            if (&row.state, &row.status_time) != (&status.0, &status.1) {
+                related.run.get_or_insert(RunEdit::Delete);
+            }
         })
     }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::reason::Reason;
 
-/// A task keeps this many of its latest entries. `a2a_apply_v2` has the same number.
+/// A task keeps this many of its latest entries. `a2a_apply_v3` has the same number.
 pub(crate) const MAX_ENTRIES: i64 = 1000;
 
 /// What made an entry. Its name is stored.
@@ -16,7 +16,8 @@ pub(crate) enum Cause {
     Edit,
     Import,
     Claim,
-    /// The handler failed the task, or parked its turn.
+    Rewind,
+    /// The handler failed the task, or put its turn back in the queue.
     Handler(Reason),
 }
 
@@ -29,6 +30,7 @@ impl Cause {
             Self::Edit => "edit",
             Self::Import => "import",
             Self::Claim => "claim",
+            Self::Rewind => "rewind",
             Self::Handler(reason) => reason.code(),
         }
     }

@@ -10,7 +10,8 @@ use super::plan::{Plan, PlanError, Planned, Planner, loaded};
 use super::push::{PushEdit, PushRow};
 use super::receipt::ReceiptEdit;
 use super::row::TaskRow;
-use super::run::{Accept, CancelRequest, Phase, Prior, RunEdit, RunRow, StoredRequest};
+use super::run::{Accept, CancelRequest, JobState, Prior, RunEdit, RunRow, StoredRequest};
+use super::state::is_interrupted;
 use super::time;
 use super::write::Progress;
 use super::write::TaskView;
@@ -64,13 +65,13 @@ impl Planner<'_> {
         history.push(accept.message.clone());
         let prior = Prior { status: task.status.clone(), message_count: view.row.message_count };
         // A client that still saw the question would think that its answer was lost.
-        if accept.run.phase == Phase::Queued {
+        if accept.run.state == JobState::Queued {
             task.status = submitted(self.write.now.max(view.row.updated_at));
         }
         self.open_turn(self.replace(view, &Arc::new(task))?, accept, configs, Some(prior))
     }
 
-    /// The token fences, not the clock: an expired lease holds until someone recovers its task.
+    /// The token fences, not the clock: a dead replica's lease holds until its task is recovered.
     pub(super) fn advance(self, view: &TaskView, progress: &Progress) -> Planned {
         let before = view.row.clone();
         let mark = |row: &TaskRow| (row.position(), row.lease_token);
@@ -87,9 +88,6 @@ impl Planner<'_> {
             };
             return Err(Error::conflict(&before.id, reason).into());
         }
-        if progress.only_if_expired && !before.lease_expired {
-            return Err(Error::conflict(&before.id, ConflictReason::Leased).into());
-        }
         // A trim may have come between two of the run's writes.
         let mut row = TaskRow {
             revision: self.revision,
@@ -103,7 +101,6 @@ impl Planner<'_> {
             _ => {}
         }
         let related = Related {
-            lease_ms: Some(progress.lease_ms),
             labels: progress.labels.clone(),
             run: progress.run.clone(),
             receipt: progress.receipt.clone(),
@@ -113,25 +110,20 @@ impl Planner<'_> {
         Ok(Plan::applying(mutation, progress.snapshot.clone()))
     }
 
-    /// Whoever then removes the run's row tells the agent, so that it is told once.
+    /// Whoever then deletes the job tells the agent, so that it is told once.
     pub(super) fn cancel(self, view: &TaskView, request: &CancelRequest) -> Planned {
         let message = match &request.reason {
             Some(reason) => Some(view.row.addressed(Message::clone(reason))),
             None => loaded(view)?.status.message.clone(),
         };
         let plan = self.end(view, TaskState::Canceled, message)?;
-        let run = match view.row.lease_token {
-            Some(token) if !request.own_tokens.contains(&token) => {
-                Some(RunEdit::Cancel { metadata: request.metadata.clone() })
-            }
-            Some(_) => Some(RunEdit::Delete),
-            // Only a task that keeps events can have a wait for input.
-            None => view.row.events_from.map(|_| RunEdit::Delete),
-        };
+        let may_have_job = view.row.lease_token.is_some() || is_interrupted(&view.row.state);
+        let run = may_have_job
+            .then(|| RunEdit::stopping(request.metadata.clone(), request.teller.clone()));
         Ok(plan.amended(|_, related| related.run = run))
     }
 
-    /// The run's row goes too, since the agent is not told of this ending.
+    /// The job goes too, since the agent is not told of this ending.
     pub(super) fn fail(self, view: &TaskView, message: Message) -> Planned {
         let plan = self.end(view, TaskState::Failed, Some(view.row.addressed(message)))?;
         Ok(plan.amended(|_, related| related.run = Some(RunEdit::Delete)))
@@ -151,12 +143,12 @@ impl Planner<'_> {
         Ok(plan.amended(|row, related| {
             let (accepted_at, version) = (self.write.now, row.version);
             let stored_request = accept.stored_request.clone().map(|stored_request| {
-                StoredRequest { prior: stored_prior, checkpoint_version: version, ..stored_request }
+                let checkpoint_version = accept.run.is_resumable.then_some(version);
+                StoredRequest { prior: stored_prior, checkpoint_version, ..stored_request }
             });
-            row.lease_token = accept.run.lease_token;
+            row.lease_token = Some(accept.lease_token);
             let row = RunRow { accepted_at, accepted_version: version, ..accept.run.clone() };
             related.run = Some(RunEdit::Put { row, stored_request });
-            related.lease_ms = Some(accept.lease_ms);
             related.receipt =
                 accept.receipt.clone().map(|receipt| ReceiptEdit::Put { receipt, version });
             related.push = push;

@@ -102,7 +102,7 @@ pub(crate) enum Op {
         message_id: String,
     },
     Delete,
-    /// Deletes the task if it is still at this revision and no live lease holds it.
+    /// Deletes the task if it is still at this revision, and is not leased.
     Expire {
         revision: i64,
     },
@@ -152,14 +152,11 @@ pub(crate) struct Progress {
     /// The position and the lease that the task must still have.
     pub after: Position,
     pub lease_token: Option<i64>,
-    /// Recovery may write only while that lease is expired.
-    pub only_if_expired: bool,
     pub row: TaskRow,
     pub content: Content,
     pub labels: Option<Labels>,
     pub run: Option<RunEdit>,
     pub receipt: Option<ReceiptEdit>,
-    pub lease_ms: i64,
     pub segment: Option<Arc<Segment>>,
     /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
     pub snapshot: Option<Snapshot>,
@@ -168,21 +165,19 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// Gives the task's lease to `run`, and makes no version.
-    pub fn moving_lease(stored: &TaskRow, run: RunRow, lease_ms: i64) -> Self {
+    /// Gives the task's lease this token and its job this row, and makes no version.
+    pub fn moving_lease(stored: &TaskRow, token: i64, run: RunRow, cause: Cause) -> Self {
         Self {
             after: stored.position(),
             lease_token: stored.lease_token,
-            only_if_expired: false,
-            row: TaskRow { lease_token: run.lease_token, ..stored.clone() },
+            row: TaskRow { lease_token: Some(token), ..stored.clone() },
             content: Content::Unchanged,
             labels: None,
             run: Some(RunEdit::Update { row: run, checkpoint: None }),
             receipt: None,
-            lease_ms,
             segment: None,
             snapshot: None,
-            cause: None,
+            cause: Some(cause),
         }
     }
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-/// Which tasks to remove. By default, none. A task with a live lease is never removed.
+/// Which tasks to remove. By default, none. A task with an open turn is never removed.
 ///
 /// Give it to [`StoreOptions::retention`](crate::StoreOptions::retention) to have it kept in the
 /// background, or to [`SqlTaskStore::prune`](crate::SqlTaskStore::prune) to apply it once.

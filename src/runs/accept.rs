@@ -9,20 +9,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::driver::{DriverKit, RunDriver, RunStart};
 use super::failure::{self, FailureWatch};
-use super::identity::Identity;
 use super::leases::Lease;
 use super::options::ResumeOptions;
-use super::queue::{PARKED_LEASE_MS, QueuePlace, RunQueue};
+use super::queue::{QueuePlace, RunQueue};
 use super::request::{SendRequest, shown_at_start};
 use super::shutdown::shutting_down;
+use super::tied::TiedRuns;
 use crate::db::Backoff;
-use crate::engine::clock::random_id;
 use crate::model::push::PushRow;
 use crate::model::receipt::Receipt;
 use crate::model::row::TaskRow;
-use crate::model::run::{Accept, Phase, RunRow};
+use crate::model::run::{Accept, JobState, Prior, RunRow};
 use crate::model::state::is_interrupted;
-use crate::model::write::{Op, Outcome, Snapshot, TaskView};
+use crate::model::write::{Op, Snapshot, TaskView};
 use crate::{Error, Result, SqlTaskStore};
 
 /// A client sees INPUT_REQUIRED a moment before the turn that asked has ended. So a quick answer
@@ -46,14 +45,14 @@ pub(crate) struct Accepted {
     pub row: TaskRow,
     /// The task, if its run has to wait for room.
     pub queued_task: Option<Task>,
-    /// `None` if the run was parked, and may start on any replica.
+    /// `None` if the run is queued, and may start on any replica.
     pub failure: Option<FailureWatch>,
 }
 
 pub(crate) struct Acceptor {
-    pub(super) identity: Arc<Identity>,
     pub(super) kit: Arc<DriverKit>,
     pub(super) queue: Arc<RunQueue>,
+    pub(super) tied: Arc<TiedRuns>,
     pub(super) resume: Option<ResumeOptions>,
     pub(super) draining: CancellationToken,
 }
@@ -71,90 +70,106 @@ impl Acceptor {
     }
 
     async fn commit_and_start(&self, turn: NewTurn, lease: Lease) -> Result<Accepted, A2AError> {
-        let (store, id) = (&turn.store, &turn.task_id);
-        let stored_request = self.resume.as_ref().map(|it| turn.request.to_stored(store, id, it));
-        let stored_request = stored_request.transpose()?;
-        let place = self.queue.enter(id, stored_request.is_some()).await?;
-        let watcher = store.shared.feed.watch_hints(id);
-        let (run, lease_ms) = self.first_row(&place, &lease);
-        let accept = Accept {
-            message: turn.request.message.clone(),
-            new_context: turn.new_context.clone(),
-            run: run.clone(),
-            stored_request,
-            lease_ms,
-            push: push_row(&turn).await?,
-            receipt: turn.receipt.clone(),
-        };
-        let outcome = self.commit(store, id, accept.into()).await?;
-        let Some(TaskView { row, snapshot: Some(Snapshot { task, .. }) }) = outcome.view else {
-            return Err(Error::not_found(id).into());
-        };
-        let queued_task = (run.phase == Phase::Queued).then(|| Task::clone(&task));
-        if place.is_parking() {
-            self.queue.note_parked();
-            return Ok(Accepted { row, queued_task, failure: None });
+        let place = self.queue.enter(&turn.task_id).await?;
+        let accept = self.plan(&turn, &place, lease.token).await?;
+        if place.must_wait() {
+            return self.commit_and_queue(turn, accept, lease).await;
         }
+        let (watcher, run) =
+            (turn.store.shared.feed.watch_hints(&turn.task_id), accept.run.clone());
+        let (row, task, prior) = self.commit(&turn, accept).await?;
         let SendRequest { message, info, is_streaming } = turn.request;
         let (failure, failure_watch) = failure::channel();
         let start = RunStart {
             lease,
             place,
+            suspicion: None,
             watcher,
             run: RunRow { accepted_at: row.updated_at, accepted_version: row.version, ..run },
             stored: row.clone(),
-            shown_task: shown_at_start(&task, outcome.prior.as_deref(), is_streaming),
+            shown_task: shown_at_start(&task, prior.as_ref(), is_streaming),
             task,
-            prior_status: outcome.prior.map(|prior| prior.status),
+            prior_status: prior.map(|prior| prior.status),
             message,
             info,
             checkpoint: None,
             failure: Some(failure),
         };
         RunDriver::spawn(&self.kit, start);
-        Ok(Accepted { row, queued_task, failure: Some(failure_watch) })
+        Ok(Accepted { row, queued_task: None, failure: Some(failure_watch) })
     }
 
-    /// The row that the run starts with, and how long its lease lasts.
-    fn first_row(&self, place: &QueuePlace, lease: &Lease) -> (RunRow, i64) {
-        let (identity, rules) = (&self.identity, &self.kit.rules);
+    async fn commit_and_queue(
+        &self,
+        turn: NewTurn,
+        accept: Accept,
+        lease: Lease,
+    ) -> Result<Accepted, A2AError> {
+        let (row, task, failure) = if accept.run.is_resumable {
+            let (row, task, _) = self.commit(&turn, accept).await?;
+            (row, task, None)
+        } else {
+            let (token, watcher) = (lease.token, turn.store.shared.feed.watch_hints(&turn.task_id));
+            let (failure, failure_watch) = failure::channel();
+            let taken = self.tied.add(lease, turn.request.info.clone(), failure);
+            let committed = self.commit(&turn, accept).await;
+            let (row, task, _) = committed.inspect_err(|_| drop(self.tied.take(token)))?;
+            self.tied.watch(row.clone(), token, watcher, taken);
+            (row, task, Some(failure_watch))
+        };
+        self.queue.note_queued();
+        Ok(Accepted { row, queued_task: Some(Task::clone(&task)), failure })
+    }
+
+    /// The write that stores the message. Its request is stored too, if the run may start from the queue.
+    async fn plan(&self, turn: &NewTurn, place: &QueuePlace, lease_token: i64) -> Result<Accept> {
+        let identity = &self.kit.committer.identity;
         let queued = RunRow {
             agent: identity.agent_name.to_string(),
-            phase: Phase::Queued,
+            state: JobState::Queued,
+            replica_id: self.queue.key().tied_to,
             attempt: 1,
             is_resumable: self.resume.is_some(),
             ..RunRow::default()
         };
-        if place.is_parking() {
-            // No replica holds a parked run, so it gets a token that no heartbeat renews.
-            (RunRow { lease_token: Some(random_id()), ..queued }, PARKED_LEASE_MS)
-        } else if place.is_waiting() {
-            let (lease_token, replica_id) = (Some(lease.token), Some(identity.id));
-            (RunRow { lease_token, replica_id, ..queued }, rules.lease_ms)
-        } else {
-            (queued.started(identity.id, lease.token, rules.run_for), rules.lease_ms)
-        }
+        let header_names = self.resume.as_ref().map_or(&[][..], |it| &it.headers);
+        let stored_request = (queued.is_resumable || place.must_wait())
+            .then(|| turn.request.to_stored(&turn.store, &turn.task_id, header_names));
+        Ok(Accept {
+            message: turn.request.message.clone(),
+            new_context: turn.new_context.clone(),
+            run: match place.must_wait() {
+                true => queued,
+                false => queued.started(identity.id, self.kit.rules.run_for),
+            },
+            lease_token,
+            stored_request: stored_request.transpose()?,
+            push: push_row(turn).await?,
+            receipt: turn.receipt.clone(),
+        })
     }
 
+    /// Returns the task with its message, and what an answer found there.
     async fn commit(
         &self,
-        store: &SqlTaskStore,
-        id: &str,
-        accept: Arc<Accept>,
-    ) -> Result<Outcome, A2AError> {
+        turn: &NewTurn,
+        accept: Accept,
+    ) -> Result<(TaskRow, Arc<Task>, Option<Prior>), A2AError> {
+        let (store, id, accept) = (&turn.store, &turn.task_id, Arc::new(accept));
         let (deadline, mut backoff) = (Instant::now() + ANSWER_WAIT, Backoff::default());
         loop {
-            let write = self.identity.write(store, id, Op::Accept(accept.clone()));
+            let write = self.kit.committer.identity.write(store, id, Op::Accept(accept.clone()));
             let outcome = match store.submit("accept", write).await {
                 Err(error) if error.is_duplicate_key() && accept.receipt.is_some() => {
                     return Err(A2AError::internal("a copy of the message was accepted first"));
                 }
                 outcome => outcome?,
             };
+            let TaskView { row, snapshot } = outcome.view.ok_or_else(|| Error::not_found(id))?;
             // The write leaves the task unchanged if it has ended, or has an open turn.
-            let Some(row) = outcome.row().filter(|_| !outcome.changed) else {
-                return Ok(outcome);
-            };
+            if let Some(Snapshot { task, .. }) = snapshot.filter(|_| outcome.changed) {
+                return Ok((row, task, outcome.prior.map(|prior| *prior)));
+            }
             if let Some(refusal) = refusal(id, &row.state, Instant::now() >= deadline) {
                 return Err(refusal);
             }

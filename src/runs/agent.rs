@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use a2a::{A2AError, StreamResponse};
 use a2a_server::{AgentExecutor, ExecutorContext};
@@ -11,7 +12,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 
 use super::step::{Step, Steps};
-use super::transaction::{RunTransaction, TransactionOpener};
+use super::transaction::{RunTransaction, TransactionOpener, cannot_begin};
 use crate::db::Backend;
 
 pub(crate) type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
@@ -64,6 +65,20 @@ pub trait DurableAgent: Send + Sync + 'static {
         drop(context);
         stream::empty().boxed()
     }
+
+    /// As [`Self::cancel`], which it calls by default, with the run that has ended. Its last
+    /// [checkpoint](RunContext::checkpoint) can say what outside work there is to stop.
+    ///
+    /// It is called once when a task is canceled, passes a deadline, crashes too often, cannot be
+    /// resumed, or is deleted while it runs. After a delete, `context.stored_task` is `None`.
+    fn cancel_run(
+        &self,
+        context: ExecutorContext,
+        run: RunContext,
+    ) -> BoxStream<'static, Result<StreamResponse, A2AError>> {
+        drop(run);
+        self.cancel(context)
+    }
 }
 
 /// Makes one of the SDK's executors a [`DurableAgent`] that never checkpoints.
@@ -97,12 +112,31 @@ pub(super) fn panicked() -> A2AError {
 /// What a [`DurableAgent`] knows of its run.
 #[derive(Clone)]
 pub struct RunContext {
-    pub(super) attempt: u32,
-    pub(super) checkpoint: Option<Arc<str>>,
-    pub(super) opener: TransactionOpener,
+    attempt: u32,
+    checkpoint: Option<Arc<str>>,
+    /// `None` once the run has ended.
+    opener: Option<TransactionOpener>,
+    /// Whether the agent's last try to read the checkpoint failed.
+    is_unreadable: Arc<AtomicBool>,
 }
 
 impl RunContext {
+    pub(super) fn new(
+        attempt: i64,
+        checkpoint: Option<Arc<str>>,
+        opener: Option<TransactionOpener>,
+    ) -> Self {
+        Self { attempt: attempt as u32, checkpoint, opener, is_unreadable: Arc::default() }
+    }
+
+    pub(super) fn saved(&self) -> Option<Arc<str>> {
+        self.checkpoint.clone()
+    }
+
+    pub(super) fn is_unreadable(&self) -> bool {
+        self.is_unreadable.load(Relaxed)
+    }
+
     /// 1, and one more for each crash that has interrupted this turn. A hand-over does not count.
     pub fn attempt(&self) -> u32 {
         self.attempt
@@ -112,9 +146,11 @@ impl RunContext {
     ///
     /// # Errors
     ///
-    /// If the state does not fit `T`, as when an older version of the agent saved it.
+    /// If the state does not fit `T`, as when another version of the agent saved it. If the agent then
+    /// fails, its run is put back for a replica that can read it.
     pub fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
         let state = self.checkpoint.as_deref().map(serde_json::from_str).transpose();
+        self.is_unreadable.store(state.is_err(), Relaxed);
         // serde's message could quote the state, which no client may see.
         state.map_err(|_| A2AError::internal("the agent could not read its checkpoint"))
     }
@@ -136,7 +172,7 @@ impl RunContext {
         &self,
         pool: &sqlx::Pool<DB>,
     ) -> Result<RunTransaction<DB>, A2AError> {
-        self.opener.begin(pool).await
+        self.opener.as_ref().ok_or_else(cannot_begin)?.begin(pool).await
     }
 }
 

@@ -1,28 +1,26 @@
 //! Cancels a task for a client, and calls the agent's `cancel` once, on the right replica.
 //!
-//! A cancel is committed first, which takes the lease from the task's run and so stops it. Then:
-//!
-//! - If the task ran on this replica or had no run, the agent is called here, as part of the request.
-//! - Otherwise the cancel leaves the run's row in the database. Whoever deletes that row calls the
-//!   agent: the replica that held the run or, if that has died, any other.
+//! A write that ends a task without its agent takes the lease, which stops the run, and leaves the job
+//! `stopped`. Whoever deletes that job calls the agent: the replica that holds it or, if none does or
+//! that one has died, any other. A deleted task has no job, so only the replica that ran it can.
 
 use std::sync::Arc;
 
 use a2a::{A2AError, StreamResponse, Task, TaskState, TaskStatus};
 use futures::StreamExt;
+use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::agent::{DurableAgent, panicked};
+use super::agent::{DurableAgent, RunContext, panicked};
 use super::identity::Identity;
-use super::leases::Leases;
 use super::request::RequestInfo;
 use super::shutdown::shutting_down;
-use crate::db::queries::runs;
+use crate::db::queries::runs::{self, Taken};
 use crate::engine::clock;
 use crate::model::body::to_json;
 use crate::model::draft::Draft;
 use crate::model::event::{is_last_event, status_of};
-use crate::model::row::FullTask;
+use crate::model::row::{FullTask, TaskRow};
 use crate::model::run::CancelRequest;
 use crate::model::write::Op;
 use crate::{Error, Result, SqlTaskStore};
@@ -31,8 +29,28 @@ pub(crate) struct Canceler {
     pub(super) store: SqlTaskStore,
     pub(super) agent: Arc<dyn DurableAgent>,
     pub(super) identity: Arc<Identity>,
-    pub(super) leases: Arc<Leases>,
     pub(super) work: TaskTracker,
+    /// The tasks that requests are canceling here. Each request calls the agent itself.
+    pub(super) in_hand: Mutex<Vec<String>>,
+}
+
+/// Takes a task out of [`Canceler::in_hand`] when it is dropped.
+struct InHand<'a>(&'a Mutex<Vec<String>>, &'a str);
+
+impl Drop for InHand<'_> {
+    fn drop(&mut self) {
+        let mut ids = self.0.lock();
+        if let Some(index) = ids.iter().position(|id| id == self.1) {
+            ids.swap_remove(index);
+        }
+    }
+}
+
+/// What a replica remembers of a run that has lost its lease.
+pub(super) struct LostRun {
+    pub row: TaskRow,
+    pub info: RequestInfo,
+    pub run: RunContext,
 }
 
 /// Which of the events that the agent's `cancel` emits are stored.
@@ -79,70 +97,98 @@ impl Canceler {
         id: &str,
         info: RequestInfo,
     ) -> Result<(), A2AError> {
-        let own_tokens = self.leases.tokens_for(id);
+        self.in_hand.lock().push(id.to_owned());
+        let _in_hand = InHand(&self.in_hand, id);
         let metadata = info.metadata.as_ref().map(to_json).transpose()?;
-        let request = CancelRequest { reason: None, metadata, own_tokens: own_tokens.clone() };
+        let request =
+            CancelRequest { reason: None, metadata, teller: Some(self.identity.teller()) };
         let write = self.identity.write(store, id, Op::Cancel(request));
         let outcome = match store.submit("cancel", write).await {
             // Another request has just canceled it.
             Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => return Ok(()),
             outcome => outcome?,
         };
-        if outcome.previous_lease.is_some_and(|token| !own_tokens.contains(&token)) {
-            return Ok(());
-        }
+        let run = match self.take(id).await {
+            Ok(Some(taken)) => context_of(taken),
+            // The task had no job, as one that was left to a worker.
+            Ok(None) if outcome.previous_lease.is_none() => RunContext::new(1, None, None),
+            Ok(None) => return Ok(()),
+            Err(error) => {
+                tracing::warn!(%error, "a canceled task's agent will be told later");
+                return Ok(());
+            }
+        };
         let row = outcome.row().cloned().ok_or_else(|| Error::not_found(id))?;
         let canceled = FullTask { row, task: outcome.into_task(id)? };
-        self.call_agent(store, canceled, info, Keep::All).await
+        self.call_agent(store, canceled, info, run, Keep::All).await
     }
 
-    /// Deletes the row of a run that has lost its lease. If a cancel took the lease, and nobody else
-    /// has deleted the row first, this calls the agent.
-    pub(super) async fn clear_lost_run(
-        self: &Arc<Self>,
-        id: &str,
-        token: i64,
-        info: RequestInfo,
-    ) -> Result<()> {
-        let stored = self.store.read(id).await?;
+    pub(super) fn is_in_hand(&self, id: &str) -> bool {
+        self.in_hand.lock().iter().any(|held| held == id)
+    }
+
+    async fn take(&self, id: &str) -> Result<Option<Taken>> {
+        let Identity { id: replica_id, agent_name, .. } = &*self.identity;
         let mut transaction = self.store.db().transaction().await?;
-        let taken = runs::take(&mut transaction, id, token).await?;
-        let canceled = stored.filter(|it| it.row.state == TaskState::Canceled).zip(taken);
-        let canceler = self.clone();
-        // Spawned, so that the commit is always followed by the call, even if our caller is dropped.
+        let taken = runs::take(&mut transaction, id, agent_name, *replica_id).await?;
+        transaction.commit().await.map(|()| taken)
+    }
+
+    /// Calls the agent if the task's job is stopped, and nobody else takes that first. The caller must
+    /// not be dropped half way. The agent is not waited for, so a slow or panicking one harms nobody.
+    pub(super) async fn tell(self: &Arc<Self>, id: &str, info: RequestInfo) -> Result<()> {
+        match self.store.read(id).await? {
+            Some(task) => self.tell_of(task, info).await,
+            None => Ok(()),
+        }
+    }
+
+    /// As [`Self::tell`], but also calls the agent if the task has been deleted.
+    pub(super) async fn after_loss(self: &Arc<Self>, lost: LostRun) -> Result<()> {
+        let LostRun { row, info, run } = lost;
+        if self.is_in_hand(&row.id) {
+            return Ok(());
+        }
+        if let Some(task) = self.store.read(&row.id).await?
+            && task.row.created_at == row.created_at
+        {
+            return self.tell_of(task, info).await;
+        }
+        let agent = self.agent.clone();
         self.work.spawn(async move {
-            if let Err(error) = transaction.commit().await {
-                return tracing::warn!(%error, "a canceled run could not be cleared");
-            }
-            drop(transaction);
-            if let Some((task, taken)) = canceled {
-                let metadata = taken.cancel_metadata.and_then(|it| serde_json::from_str(&it).ok());
-                let info = RequestInfo { metadata, ..info };
-                canceler.call_agent_and_log(task, info, Keep::AllButStatus).await;
+            let mut events = agent.cancel_run(info.into_context(&row, None, None), run);
+            while events.next().await.is_some_and(|event| event.is_ok_and(|it| !is_last_event(&it)))
+            {
             }
         });
         Ok(())
     }
 
-    /// Calls the agent for a task that a deadline has failed, so that it can stop outside work.
-    pub(super) async fn tell_of_deadline(
-        self: &Arc<Self>,
-        id: &str,
-        info: RequestInfo,
-    ) -> Result<()> {
-        if let Some(task) = self.store.read(id).await? {
-            let canceler = self.clone();
-            // Spawned, so that a slow or panicking agent does not harm our caller.
-            self.work
-                .spawn(async move { canceler.call_agent_and_log(task, info, Keep::Nothing).await });
+    async fn tell_of(self: &Arc<Self>, task: FullTask, info: RequestInfo) -> Result<()> {
+        // A job that was stopped after this read is left to the next search for stopped jobs.
+        if task.row.lease_token.is_some() {
+            return Ok(());
         }
+        let Some(mut taken) = self.take(&task.row.id).await? else {
+            return Ok(());
+        };
+        let (keep, info) = match task.row.state {
+            TaskState::Canceled => {
+                let metadata = taken.cancel_metadata.take();
+                let metadata = metadata.and_then(|json| serde_json::from_str(&json).ok());
+                (Keep::AllButStatus, RequestInfo { metadata, ..info })
+            }
+            _ => (Keep::Nothing, info),
+        };
+        let this = self.clone();
+        self.work.spawn(async move {
+            if let Err(error) =
+                this.call_agent(&this.store, task, info, context_of(taken), keep).await
+            {
+                tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
+            }
+        });
         Ok(())
-    }
-
-    async fn call_agent_and_log(&self, task: FullTask, info: RequestInfo, keep: Keep) {
-        if let Err(error) = self.call_agent(&self.store, task, info, keep).await {
-            tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
-        }
     }
 
     async fn call_agent(
@@ -150,12 +196,14 @@ impl Canceler {
         store: &SqlTaskStore,
         FullTask { row, task }: FullTask,
         info: RequestInfo,
+        run: RunContext,
         keep: Keep,
     ) -> Result<(), A2AError> {
         // The updates below give the whole task. Noting what they start from lets the store keep any
         // edit that someone else makes meanwhile.
         store.note_read(&task, row.stamp());
-        let mut events = self.agent.cancel(info.into_context(&row, None, Some(task.clone())));
+        let mut events =
+            self.agent.cancel_run(info.into_context(&row, None, Some(task.clone())), run);
         let mut draft = Draft::new(row, task.into(), store.shared.options.max_task_bytes);
         while let Some(event) = events.next().await.transpose()? {
             let is_last = match event {
@@ -173,6 +221,10 @@ impl Canceler {
         }
         Ok(())
     }
+}
+
+fn context_of(taken: Taken) -> RunContext {
+    RunContext::new(taken.attempt, taken.checkpoint.map(Arc::from), None)
 }
 
 /// What to store of an event from the agent's `cancel`, for a task whose status is `committed`.

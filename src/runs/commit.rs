@@ -83,7 +83,7 @@ impl Committer {
         }
     }
 
-    fn write(&self, progress: Arc<Progress>) -> Write {
+    pub fn write(&self, progress: Arc<Progress>) -> Write {
         // The message that opened the turn made the task's deliveries due, and the outbox follows
         // the log from then on. So chunks, which are most commits, need not touch those rows.
         let leaves_deliveries = progress.is_only_chunks() || !self.identity.has_webhooks;

@@ -12,11 +12,12 @@ use std::time::Duration;
 use a2a::{A2AError, Message, Task, TaskState, TaskStatus};
 use futures::future::{BoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt, stream};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::agent::{self, DurableAgent, RunContext};
-use super::cancel::Canceler;
+use super::cancel::{Canceler, LostRun};
 use super::commit::{Committed, Committer};
 use super::failure::FailureSender;
 use super::leases::{Lease, Leases, until_lost};
@@ -31,7 +32,7 @@ use crate::engine::feed::Watcher;
 use crate::engine::metrics::{self, RunGauge};
 use crate::model::reason::Reason;
 use crate::model::row::TaskRow;
-use crate::model::run::{Phase, RunRow};
+use crate::model::run::{JobState, RunRow};
 use crate::{ConflictReason, Error, Result};
 
 /// An agent that always has a step ready is interrupted this often, so that its chunks go out.
@@ -48,12 +49,15 @@ pub(super) struct DriverKit {
     pub committer: Committer,
     pub recovery: Arc<Recovery>,
     pub canceler: Arc<Canceler>,
+    pub handing_over: CancellationToken,
 }
 
 /// What one run starts from. Its lease is already committed.
 pub(super) struct RunStart {
     pub lease: Lease,
     pub place: QueuePlace,
+    /// Keeps other suspects from starting here, until this one has made progress or ended.
+    pub suspicion: Option<OwnedSemaphorePermit>,
     /// It must have been made before the lease was committed, or it could miss a cancel.
     pub watcher: Watcher,
     pub run: RunRow,
@@ -77,8 +81,10 @@ pub(super) struct RunDriver {
     /// The lease that the commit in flight moves the task to.
     next_lease: Option<Lease>,
     place: QueuePlace,
-    gauge: RunGauge,
+    suspicion: Option<OwnedSemaphorePermit>,
+    _gauge: RunGauge,
     info: RequestInfo,
+    run_context: RunContext,
     steps: Steps,
     /// The agent's requests to begin a SQL transaction.
     grant_requests: mpsc::UnboundedReceiver<GrantRequest>,
@@ -86,6 +92,8 @@ pub(super) struct RunDriver {
     /// The task's row as last committed.
     stored: TaskRow,
     failure: Option<FailureSender>,
+    /// Set when the run must leave as soon as its last steps are committed.
+    exit: Option<Exit>,
 }
 
 /// Why a run's loop has ended.
@@ -96,6 +104,8 @@ enum Exit {
     TimedOut,
     /// The replica is shutting down, and another can resume the run.
     HandOver,
+    /// The agent could not read its checkpoint, and another build of it may.
+    Unreadable,
     /// Someone has ended, deleted or recovered the task.
     LeaseLost,
     /// What is in memory cannot be committed. The turn is recovered from what the database has.
@@ -118,22 +128,32 @@ impl RunDriver {
         let (requests, grant_requests) = mpsc::unbounded_channel();
         let Committer { store, identity, .. } = &kit.committer;
         let opener =
-            TransactionOpener { db: store.db().clone(), lease_ms: kit.rules.lease_ms, requests };
+            TransactionOpener { db: store.db().clone(), lease_ms: identity.lease_ms(), requests };
         let checkpoint = start.checkpoint.map(Arc::from);
-        let run_context = RunContext { attempt: run.attempt as u32, checkpoint, opener };
+        let run_context = RunContext::new(run.attempt, checkpoint.clone(), Some(opener));
         let context = info.clone().into_context(&stored, Some(start.message), start.shown_task);
         let driver = Box::new(Self {
             kit: kit.clone(),
             lease: start.lease,
             next_lease: None,
             place: start.place,
-            gauge: metrics::run(&identity.agent_name, run.phase),
+            suspicion: start.suspicion,
+            _gauge: metrics::run(&identity.agent_name, JobState::Running),
             info,
-            steps: agent::execute(kit.agent.clone(), context, run_context),
+            steps: agent::execute(kit.agent.clone(), context, run_context.clone()),
+            run_context,
             grant_requests,
-            turn: TurnDraft::new(kit.rules, stored.clone(), start.task, run, start.prior_status),
+            turn: TurnDraft::new(
+                kit.rules,
+                stored.clone(),
+                start.task,
+                run,
+                start.prior_status,
+                checkpoint,
+            ),
             stored,
             failure: start.failure,
+            exit: None,
         });
         tokio::spawn(driver.run(start.watcher));
     }
@@ -149,30 +169,30 @@ impl RunDriver {
     /// Returns `Ok` once all that the agent has yielded is committed, and `Err` if it never will be.
     async fn drive(&mut self, watcher: Watcher) -> Result<Exit, Exit> {
         let (kit, id) = (self.kit.clone(), self.lease.task_id.clone());
-        let Committer { store, identity, stopping } = &kit.committer;
+        let Committer { store, stopping, .. } = &kit.committer;
         let mut lost = pin!(Some(until_lost(store.db(), watcher, &id, self.lease.token)));
         let mut stopping = pin!(stopping.cancelled());
         let mut commit: Option<BoxFuture<'_, Result<Committed>>> = None;
-        // Set when the run must leave as soon as its last steps are committed.
-        let mut exit = None;
         loop {
             if commit.is_none() {
                 if self.turn.needs_commit() {
                     commit = Some(self.start_commit(&kit.committer)?);
-                } else if exit.is_some() || !self.turn.is_open() {
-                    return Ok(exit.unwrap_or(Exit::Finished));
+                } else if self.exit.is_some() || !self.turn.is_open() {
+                    return Ok(self.exit.take().unwrap_or(Exit::Finished));
+                } else if self.turn.is_at_checkpoint() && kit.handing_over.is_cancelled() {
+                    self.stop_for_shutdown()?;
+                    continue;
                 } else {
                     self.turn.let_agent_go_on();
                 }
             }
-            let is_active = self.turn.is_open() && self.next_lease.is_none() && exit.is_none();
+            let is_active = self.turn.is_open() && self.next_lease.is_none() && self.exit.is_none();
             if !is_active {
                 // Our own commit is about to give up or move the lease, so we stop watching for its loss.
                 // The future is dropped and not just ignored, since it may hold a connection.
                 lost.set(None);
             }
             let may_poll = is_active && self.turn.may_poll_agent();
-            let is_queued = self.turn.run().phase == Phase::Queued;
             let deadline = self.turn.next_deadline().map(async |(at, reason)| {
                 sleep_until(at).await;
                 reason
@@ -189,14 +209,10 @@ impl RunDriver {
                     }
                 }
                 Some(error) = OptionFuture::from(lost.as_mut().as_pin_mut()) => return Err(error.into()),
-                () = &mut stopping, if is_active => exit = self.stop_for_shutdown()?,
+                () = &mut stopping, if is_active => self.stop_for_shutdown()?,
                 Some(reason) = OptionFuture::from(deadline), if is_active => {
                     self.fail(reason)?;
-                    exit = Some(Exit::TimedOut);
-                }
-                () = self.place.until_room(), if is_active && is_queued => {
-                    self.turn.leave_queue(identity.id, self.lease.token);
-                    self.gauge = metrics::run(&identity.agent_name, Phase::Running);
+                    self.exit = Some(Exit::TimedOut);
                 }
                 Some(request) = self.grant_requests.recv(), if is_active => self.turn.sharing.request(request),
                 step = self.steps.next(), if may_poll => self.gather(step, commit.is_none()).await?,
@@ -214,7 +230,7 @@ impl RunDriver {
         let mut yields_left = if would_start_commit { MOST_YIELDS } else { 0 };
         loop {
             self.take(step)?;
-            if !self.turn.may_poll_agent() {
+            if !self.turn.may_poll_agent() || self.exit.is_some() {
                 return Ok(());
             }
             if started.elapsed() >= TIME_SLICE {
@@ -248,6 +264,11 @@ impl RunDriver {
             return Ok(());
         };
         let (StepError::Refused(cause) | StepError::DraftSpoiled(cause)) = &error;
+        if matches!(error, StepError::Refused(_)) && self.has_misread_its_checkpoint() {
+            self.drop_agent();
+            self.exit = Some(Exit::Unreadable);
+            return Ok(());
+        }
         tracing::error!(error = %cause, "a run failed");
         match error {
             StepError::DraftSpoiled(error) => Err(Exit::Abandon(Reason::AgentError, error)),
@@ -256,6 +277,13 @@ impl RunDriver {
                 Ok(self.fail(Reason::AgentError)?)
             }
         }
+    }
+
+    /// An agent that has since saved a state of its own, or asked a question, has got over it.
+    fn has_misread_its_checkpoint(&self) -> bool {
+        self.run_context.is_unreadable()
+            && self.run_context.saved() == self.turn.saved()
+            && !self.turn.run().has_asked
     }
 
     fn start_commit<'a>(
@@ -289,6 +317,7 @@ impl RunDriver {
         self.stored = match committed {
             Committed::Yes(row) => {
                 self.turn.note_committed();
+                self.suspicion.take_if(|_| self.turn.run().crashes == 0);
                 row
             }
             Committed::EarlierCommitsLost(row) => {
@@ -302,20 +331,20 @@ impl RunDriver {
         };
     }
 
-    fn stop_for_shutdown(&mut self) -> Result<Option<Exit>> {
+    fn stop_for_shutdown(&mut self) -> Result<()> {
         self.drop_agent();
         match self.turn.run() {
             // The agent has asked its question, so ending the turn loses nothing.
-            RunRow { phase: Phase::Asked, .. } => self.turn.close()?,
-            RunRow { is_resumable: true, .. } => return Ok(Some(Exit::HandOver)),
-            _ => self.turn.fail(Reason::Shutdown)?,
+            RunRow { has_asked: true, .. } => self.turn.close()?,
+            RunRow { is_resumable: true, .. } => self.exit = Some(Exit::HandOver),
+            _ => self.fail(Reason::Shutdown)?,
         }
-        Ok(None)
+        Ok(())
     }
 
     fn fail(&mut self, reason: Reason) -> Result<()> {
         self.drop_agent();
-        self.turn.fail(reason)
+        self.turn.fail(reason, self.kit.committer.identity.teller())
     }
 
     /// Also rolls back the agent's transaction. Left open on SQLite, it would block the run's last commit.
@@ -354,11 +383,20 @@ impl RunDriver {
         let id = &lease.task_id;
         match exit {
             Exit::Finished => _ = kit.committer.stopping.run_until_cancelled(steps.next()).await,
-            Exit::TimedOut => kit.canceler.tell_of_deadline(id, info).await?,
+            Exit::TimedOut => kit.canceler.tell(id, info).await?,
             Exit::HandOver => {
-                kit.recovery.park(stored, turn.run().clone(), Reason::Shutdown).await?;
+                kit.recovery
+                    .requeue(&stored, turn.run().clone().queued(), Reason::Shutdown)
+                    .await?;
             }
-            Exit::LeaseLost => kit.canceler.clear_lost_run(id, lease.token, info).await?,
+            Exit::Unreadable => {
+                let cause = "the agent could not read its checkpoint";
+                kit.recovery.put_back(&stored, turn.run().clone(), &cause).await?;
+            }
+            Exit::LeaseLost => {
+                let run = RunContext::new(turn.run().attempt, turn.saved(), None);
+                kit.canceler.after_loss(LostRun { row: stored, info, run }).await?;
+            }
             Exit::Abandon(reason, _) => {
                 // If a commit's reply was lost, the task may have either token.
                 for lease in [&lease].into_iter().chain(&next_lease) {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::SqlTaskStore;
+use crate::db::queries::job_search::Jobs;
 use crate::model::delivery::Announce;
+use crate::model::run::Teller;
 use crate::model::write::{Op, Write};
 
 pub(crate) struct Identity {
@@ -21,6 +23,16 @@ pub(crate) struct Identity {
 impl Identity {
     pub fn lease_ms(&self) -> i64 {
         self.lease_period.as_millis() as i64
+    }
+
+    /// This replica, as one that can tell its agent of an ending.
+    pub fn teller(&self) -> Teller {
+        Teller { agent: self.agent_name.to_string(), replica_id: self.id }
+    }
+
+    /// This agent's jobs, as far as `store` may see them.
+    pub fn jobs<'a>(&'a self, store: &'a SqlTaskStore) -> Jobs<'a> {
+        Jobs { owner: store.owner(), agent: &self.agent_name }
     }
 
     /// A write made by this replica. Its event is kept for subscribers and webhooks.

@@ -17,14 +17,14 @@ use crate::engine::feed::Watcher;
 use crate::engine::mailbox::News;
 use crate::{ConflictReason, Error};
 
-/// The leases that the heartbeat renews.
+/// A run that the database says is ours, and whose lease is not here, has no driver and is recovered.
 pub(super) struct Leases {
     /// Each is a task's id and a token.
     held: Mutex<BTreeSet<(String, i64)>>,
     work: TaskTracker,
 }
 
-/// One lease. Until this is dropped it is renewed, and a shutdown waits for it.
+/// One lease. A shutdown waits until it is dropped.
 pub(super) struct Lease {
     pub task_id: String,
     pub token: i64,
@@ -37,21 +37,21 @@ impl Leases {
         Arc::new(Self { held: Mutex::default(), work })
     }
 
-    /// Makes a token for the task. Call it before the write that stores the token, so that the lease
-    /// is renewed even while that write's reply is late.
+    /// Makes a token for the task. Call it before the write that stores the token, so that the run
+    /// is not recovered while that write's reply is late.
     pub fn reserve(self: &Arc<Self>, task_id: &str) -> Lease {
         let (task_id, token) = (task_id.to_owned(), random_id());
         self.held.lock().insert((task_id.clone(), token));
         Lease { task_id, token, leases: self.clone(), _work: self.work.token() }
     }
 
-    pub fn tokens(&self) -> Vec<i64> {
-        self.held.lock().iter().map(|(_, token)| *token).collect()
+    pub fn holds(&self, task_id: &str, token: i64) -> bool {
+        self.held.lock().contains(&(task_id.to_owned(), token))
     }
 
-    pub fn tokens_for(&self, task_id: &str) -> Vec<i64> {
+    pub fn holds_any(&self, task_id: &str) -> bool {
         let key = |token| (task_id.to_owned(), token);
-        self.held.lock().range(key(i64::MIN)..=key(i64::MAX)).map(|(_, token)| *token).collect()
+        self.held.lock().range(key(i64::MIN)..=key(i64::MAX)).next().is_some()
     }
 }
 

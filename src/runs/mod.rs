@@ -1,8 +1,8 @@
 //! Runs agents in the background of one replica.
 //!
 //! A *turn* is an agent's work on one message, and a *run* is a turn as a replica carries it out.
-//! A run holds its task's *lease*, which is the sole right to write that task. `docs/design.md`
-//! lists the other terms.
+//! A run holds its task's *lease*, which is the sole right to write that task, and its row in the
+//! database is its *job*. `docs/design.md` lists the other terms.
 //!
 //! ```text
 //! What users write
@@ -13,17 +13,19 @@
 //!
 //! One run, from its message to its end
 //!   accept       stores a message and starts its run, or queues it
-//!   resume       starts a run that was parked in the database, from its checkpoint
+//!   tied         what a queued run that cannot be resumed keeps in memory
+//!   claim        takes runs from the queue for this replica
+//!   resume       starts a claimed run, from its checkpoint
 //!   driver       polls the agent, and commits what it yields
 //!   turn_draft   what the agent has yielded and the database does not have yet
 //!   sharing      the run's side of the agent's transaction
 //!   commit       writes a run's progress, through an outage if need be
 //!   failure      carries a run's error to the client that sent its message
 //!   cancel       cancels a task, and calls the agent's `cancel`
-//!   recovery     parks, closes or fails a turn that no run will finish
+//!   recovery     requeues, closes or fails a turn that no run will finish
 //!
 //! What those use
-//!   identity, leases, queue, request, shutdown
+//!   identity, leases, peers, queue, request, shutdown
 //!
 //! chores/        the background loops
 //! service        puts it all together, for the handler
@@ -33,12 +35,14 @@ mod accept;
 mod agent;
 mod cancel;
 mod chores;
+mod claim;
 mod commit;
 mod driver;
 mod failure;
 mod identity;
 mod leases;
 mod options;
+mod peers;
 mod queue;
 mod recovery;
 mod request;
@@ -47,6 +51,7 @@ mod service;
 mod sharing;
 mod shutdown;
 mod step;
+mod tied;
 mod transaction;
 mod turn_draft;
 

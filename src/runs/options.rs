@@ -52,7 +52,8 @@ impl ResumeOptions {
         Self::default()
     }
 
-    /// After this many crashes in one turn, its task fails. Default: 5. At least 1.
+    /// After this many crashes without a new checkpoint between them, a turn's task fails. Default: 5.
+    /// At least 1.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.max_attempts = attempts.max(1);
         self

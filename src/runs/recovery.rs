@@ -1,27 +1,28 @@
 //! Deals with a turn that no run will finish: its replica has died or is shutting down, its progress
-//! could not be stored, or its deadline has passed. The turn is *parked* for another replica to resume,
+//! could not be stored, or its deadline has passed. The turn is *requeued* for another replica to resume,
 //! or *closed* so that its task waits for input, or its task is *failed*. A task that has waited too
 //! long for input, and has no open turn, is failed here too.
 //!
 //! Every write here applies only if the task is still as it was read. So several replicas can try at
 //! once, and all but one change nothing.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::cancel::Canceler;
 use super::identity::Identity;
-use super::queue::{PARKED_LEASE_MS, RunQueue};
+use super::queue::RunQueue;
 use super::request::RequestInfo;
 use crate::db::queries::{runs, tasks};
 use crate::engine::clock::{now, random_id};
 use crate::engine::metrics;
 use crate::model::delivery::Announce;
 use crate::model::draft::Draft;
-use crate::model::fate::{Fate, fate};
+use crate::model::fate::{self, Fate, fate};
 use crate::model::reason::Reason;
 use crate::model::row::{FullTask, TaskRow};
-use crate::model::run::{Phase, RunEdit, RunRow};
+use crate::model::run::{RunEdit, RunRow};
 use crate::model::timeline::Cause;
 use crate::model::write::{Op, Outcome, Progress, Write};
 use crate::{Error, Result, SqlTaskStore};
@@ -31,126 +32,113 @@ pub(super) struct Recovery {
     pub identity: Arc<Identity>,
     pub queue: Arc<RunQueue>,
     pub canceler: Arc<Canceler>,
-    /// Whether this replica has resuming on.
-    pub resumes: bool,
     pub await_input_for: Option<Duration>,
 }
 
 impl Recovery {
-    /// Parks, closes or fails the turn that has this lease, as [`fate`] decides.
+    /// Requeues, closes or fails the turn that has this lease.
     pub async fn abandon(&self, id: &str, token: i64, reason: Reason) -> Result<()> {
         let db = self.store.db();
-        let Some(row) = tasks::row(db, id).await?.filter(|row| row.lease_token == Some(token))
-        else {
-            return Ok(());
-        };
-        // A run's row can be left over from an earlier turn.
-        let run = runs::row(db, id).await?.filter(|run| run.belongs_to(&row));
-        let agent_name = &*self.identity.agent_name;
-        let fate = match fate(&row.state, run.as_ref(), reason, agent_name, self.resumes) {
-            Fate::StayParked => return Ok(()),
-            Fate::Park(run) => {
-                tracing::warn!(
-                    task_id = id,
-                    ?reason,
-                    "a turn was interrupted, and will be resumed"
-                );
-                return self.park(row, run, reason).await;
-            }
-            fate => fate,
-        };
-        let stored = self.read_leased(id, token).await?;
-        // If the run has written since we decided, it is alive and its fate may be another.
-        match stored.filter(|stored| stored.row.position() == row.position()) {
-            Some(stored) if fate == Fate::Close => self.close(stored, run.as_ref(), reason).await,
-            Some(stored) => self.fail(stored, run.as_ref(), reason).await.map(drop),
+        let row = tasks::row(db, id).await?.filter(|row| row.lease_token == Some(token));
+        match row.zip(runs::row(db, id).await?) {
+            Some((row, run)) => self.recover(&row, run, reason).await,
             None => Ok(()),
         }
     }
 
-    /// Leaves the turn in the database for any replica of its agent. The lease gets a new token, so
-    /// the replica that held it can write nothing more.
-    pub async fn park(&self, stored: TaskRow, run: RunRow, reason: Reason) -> Result<()> {
-        let (agent, lease_token) = (run.agent.clone(), Some(random_id()));
-        let run = RunRow { phase: Phase::Queued, lease_token, replica_id: None, ..run };
-        let progress = Progress {
-            cause: Some(Cause::Handler(reason)),
-            ..Progress::moving_lease(&stored, run, PARKED_LEASE_MS)
-        };
-        // Parking makes no event, so subscribers and webhooks are not told.
-        let write = self.store.write(&stored.id, advance(progress, reason));
+    /// As [`Self::abandon`], for rows that have been read. [`fate`] decides.
+    pub async fn recover(&self, row: &TaskRow, run: RunRow, reason: Reason) -> Result<()> {
+        match fate(&run, reason) {
+            Fate::Stay => Ok(()),
+            Fate::Requeue(run) => {
+                let task_id = &row.id;
+                tracing::warn!(task_id, ?reason, "a turn was interrupted, and will be resumed");
+                self.requeue(row, run, reason).await
+            }
+            Fate::Close => self.close(row, &run, reason).await,
+            Fate::Fail => self.fail(row, &run.agent, reason).await,
+        }
+    }
+
+    /// Gives the job the row `queued`. The lease gets a new token, so the replica that held it can write
+    /// nothing more.
+    pub async fn requeue(&self, stored: &TaskRow, queued: RunRow, reason: Reason) -> Result<()> {
+        let (agent, is_due) = (queued.agent.clone(), queued.delay_ms.is_none());
+        let progress = Progress::moving_lease(stored, random_id(), queued, Cause::Handler(reason));
+        // This makes no event, so subscribers and webhooks are not told.
+        let write = self.store.write(&stored.id, Op::Advance(progress.into()));
         let write = Write { replica: Some(self.identity.name.clone()), ..write };
-        if self.submit("park", write).await?.is_some() {
+        if self.submit("requeue", write).await?.is_some() {
             count_rescue(reason, &agent, "queued");
         }
-        self.queue.note_parked();
+        if is_due {
+            self.queue.note_queued();
+        }
         Ok(())
     }
 
-    /// Fails the task unless it has changed since it was read. Returns whether it did.
-    pub async fn fail(
+    /// Gives up a run that this replica cannot read, in the hope that another can.
+    pub async fn put_back(
         &self,
-        stored: FullTask,
-        run: Option<&RunRow>,
-        reason: Reason,
-    ) -> Result<bool> {
-        let (id, mut draft) = (stored.row.id.clone(), self.draft(stored));
-        draft.fail(reason, a2a::new_message_id(), now())?;
-        let progress = draft.take_progress(random_id(), now())?;
-        let progress = Progress { run: Some(RunEdit::Delete), ..progress };
-        let has_failed = self.end_turn(progress, run, reason).await?;
-        if has_failed {
-            tracing::warn!(task_id = id, ?reason, "failed a task");
-            if matches!(reason, Reason::RunDeadline | Reason::InputDeadline) {
-                self.canceler.tell_of_deadline(&id, RequestInfo::default()).await?;
+        stored: &TaskRow,
+        run: RunRow,
+        cause: &(dyn Display + Sync),
+    ) -> Result<()> {
+        tracing::error!(task_id = stored.id, %cause, "a run cannot go on at this replica");
+        if !run.is_resumable {
+            return self.fail(stored, &run.agent, Reason::StoreFailed).await;
+        }
+        if fate::has_been_unreadable_too_long(&run) {
+            match self.fail(stored, &run.agent, Reason::Unreadable).await {
+                // A task that cannot be read cannot be failed either.
+                Err(Error::Corrupt { .. }) => {}
+                failed => return failed,
             }
         }
-        Ok(has_failed)
+        self.requeue(stored, fate::put_back(run, random_id() as u64), Reason::Unreadable).await
     }
 
-    /// Fails the task if its parked run still has this token.
-    pub async fn fail_parked(&self, id: &str, token: i64, reason: Reason) -> Result<()> {
-        match self.read_leased(id, token).await? {
-            Some(stored) => self.fail(stored, None, reason).await.map(drop),
-            None => Ok(()),
+    /// Fails a task of this agent, unless it has changed since `row` was read.
+    pub async fn fail(&self, row: &TaskRow, agent: &str, reason: Reason) -> Result<()> {
+        let Some(mut draft) = self.draft(row).await? else {
+            return Ok(());
+        };
+        draft.fail(reason, a2a::new_message_id(), now())?;
+        let run = Some(RunEdit::failing(reason, self.identity.teller()));
+        let progress = Progress { run, ..draft.take_progress(random_id(), now())? };
+        if self.end_turn(progress, agent, reason).await? {
+            tracing::warn!(task_id = row.id, ?reason, "failed a task");
+            if reason.is_told_to_agent() {
+                self.canceler.tell(&row.id, RequestInfo::default()).await?;
+            }
         }
-    }
-
-    /// The task, if its lease still has this token.
-    pub async fn read_leased(&self, id: &str, token: i64) -> Result<Option<FullTask>> {
-        Ok(self.store.read(id).await?.filter(|stored| stored.row.lease_token == Some(token)))
+        Ok(())
     }
 
     /// Ends the turn, and leaves its task waiting for the client's answer.
-    async fn close(&self, stored: FullTask, run: Option<&RunRow>, reason: Reason) -> Result<()> {
-        let mut draft = self.draft(stored);
+    async fn close(&self, row: &TaskRow, run: &RunRow, reason: Reason) -> Result<()> {
+        let Some(mut draft) = self.draft(row).await? else {
+            return Ok(());
+        };
         draft.release(now())?;
         let progress = draft.take_progress(random_id(), now())?;
-        let edit = run.map_or(RunEdit::Delete, |run| {
-            // This replica's deadline is not applied to another agent's task.
-            let wait = self.await_input_for.filter(|_| run.agent == *self.identity.agent_name);
-            run.closed(&progress.row, wait.map(|wait| wait.as_millis() as i64))
-        });
-        self.end_turn(Progress { run: Some(edit), ..progress }, run, reason).await.map(drop)
+        // This replica's deadline is not applied to another agent's task.
+        let wait = self.await_input_for.filter(|_| run.agent == *self.identity.agent_name);
+        let edit = RunEdit::awaiting(&progress.row, wait.map(|wait| wait.as_millis() as i64));
+        self.end_turn(Progress { run: Some(edit), ..progress }, &run.agent, reason).await.map(drop)
     }
 
     /// Returns whether it was committed.
-    async fn end_turn(
-        &self,
-        progress: Progress,
-        run: Option<&RunRow>,
-        reason: Reason,
-    ) -> Result<bool> {
+    async fn end_turn(&self, progress: Progress, agent: &str, reason: Reason) -> Result<bool> {
         let (id, has_failed) = (progress.row.id.clone(), progress.row.ended_at.is_some());
-        let mut write = self.identity.write(&self.store, &id, advance(progress, reason));
+        let mut write = self.identity.write(&self.store, &id, Op::Advance(progress.into()));
         // The write names the agent whose replicas send the task's webhooks. That must be the task's own
         // agent, which may not be ours.
-        if let (Announce::Register(agent), Some(run)) = (&mut write.announce, run) {
-            *agent = run.agent.as_str().into();
+        if let Announce::Register(named) = &mut write.announce {
+            *named = agent.into();
         }
         let is_committed = self.submit("recover", write).await?.is_some();
         if is_committed {
-            let agent = run.map_or("", |run| &run.agent);
             count_rescue(reason, agent, if has_failed { "failed" } else { "released" });
         }
         Ok(is_committed)
@@ -164,15 +152,14 @@ impl Recovery {
         }
     }
 
-    fn draft(&self, FullTask { row, task }: FullTask) -> Draft {
-        Draft::new(row, Arc::new(task), self.store.shared.options.max_task_bytes)
+    /// `None` if the task has a new version or lease since `row` was read, and so perhaps another fate.
+    async fn draft(&self, row: &TaskRow) -> Result<Option<Draft>> {
+        let mark = |row: &TaskRow| (row.position(), row.lease_token);
+        let stored =
+            self.store.read(&row.id).await?.filter(|stored| mark(&stored.row) == mark(row));
+        let max_bytes = self.store.shared.options.max_task_bytes;
+        Ok(stored.map(|FullTask { row, task }| Draft::new(row, Arc::new(task), max_bytes)))
     }
-}
-
-/// A replica that seemed dead may renew its lease at any moment, so the write checks again.
-fn advance(progress: Progress, reason: Reason) -> Op {
-    let only_if_expired = reason == Reason::ReplicaLost;
-    Op::Advance(Arc::new(Progress { only_if_expired, ..progress }))
 }
 
 /// A rescue is the recovery of a dead replica's turn, and the metric counts only those.

@@ -3,14 +3,11 @@
 
 use a2a::{Message, Task};
 use a2a_server::{ExecutorContext, ServiceParams, User};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::options::ResumeOptions;
 use crate::model::body::to_json;
 use crate::model::limits::Inspection;
 use crate::model::row::{Metadata, TaskRow};
-use crate::model::run::{Prior, StoredRequest};
+use crate::model::run::{Prior, RequestJson, StoredRequest, decode};
 use crate::{Error, Result, SqlTaskStore};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -51,29 +48,19 @@ pub(crate) struct SendRequest {
     pub is_streaming: bool,
 }
 
-/// The stored form of a [`SendRequest`], without its headers. Later versions must still read it.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct RequestJson {
-    message: Message,
-    metadata: Option<Metadata>,
-    tenant: Option<String>,
-    is_streaming: bool,
-}
-
 impl SendRequest {
-    /// Keeps only the headers that `options` names, and encrypts them if the store has keys.
+    /// Keeps only the headers that are named, and encrypts them if the store has keys.
     pub(super) fn to_stored(
         &self,
         store: &SqlTaskStore,
         task_id: &str,
-        options: &ResumeOptions,
+        header_names: &[String],
     ) -> Result<StoredRequest> {
         let RequestInfo { mut params, tenant, metadata } = self.info.clone();
         let mut inspection = Inspection::default();
         inspection.task_metadata(metadata.as_ref())?;
         inspection.history(std::slice::from_ref(&self.message))?;
-        params.retain(|name, _| options.headers.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        params.retain(|name, _| header_names.iter().any(|it| it.eq_ignore_ascii_case(name)));
         let (message, is_streaming) = (self.message.clone(), self.is_streaming);
         let request = to_json(&RequestJson { message, metadata, tenant, is_streaming })?;
         let (headers, shared) = (to_json(&params)?, &store.shared);
@@ -104,13 +91,6 @@ impl SendRequest {
         };
         Ok(Self { message, info: RequestInfo { params, tenant, metadata }, is_streaming })
     }
-}
-
-/// Decodes a part of a stored run. The error leaves out serde's message, which could quote a
-/// credential.
-pub(super) fn decode<T: DeserializeOwned>(task_id: &str, what: &str, json: &[u8]) -> Result<T> {
-    let damaged = |_| Error::corrupt(task_id, format_args!("its run's {what} does not decode"));
-    serde_json::from_slice(json).map_err(damaged)
 }
 
 /// The `stored_task` that an agent gets at the start of a turn, which must be what the SDK's handler

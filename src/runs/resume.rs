@@ -1,22 +1,24 @@
-//! Claims one parked run for this replica, and takes its task back to the last checkpoint.
+//! Makes a claimed run ready to start: reads what it has saved, and takes its task back to the last
+//! checkpoint.
 
 use std::sync::Arc;
 
 use a2a::Task;
-use tokio_util::sync::CancellationToken;
 
-use super::commit::{Committed, Committer};
+use super::claim::ClaimedRun;
+use super::commit::Committed;
 use super::driver::{DriverKit, RunStart};
-use super::queue::QueuePlace;
-use super::request::{SendRequest, decode, shown_at_start};
+use super::leases::lease_lost;
+use super::request::{SendRequest, shown_at_start};
+use crate::db::Backoff;
 use crate::db::queries::content;
-use crate::db::queries::runs::{self, Resumable};
+use crate::db::queries::runs::{self, Saved};
 use crate::engine::clock::{now, random_id};
 use crate::model::draft::Draft;
-use crate::model::fate::refusal_to_resume;
+use crate::model::fate::Blame;
 use crate::model::reason::Reason;
 use crate::model::row::{FullTask, TaskRow};
-use crate::model::run::{CheckpointEdit, Prior, RunEdit, RunRow};
+use crate::model::run::{CheckpointEdit, Prior, RunEdit, RunRow, decode};
 use crate::model::state::is_interrupted;
 use crate::model::timeline::Cause;
 use crate::model::turn::submitted;
@@ -25,70 +27,66 @@ use crate::{Error, Result};
 
 pub(super) struct Resumer {
     pub kit: Arc<DriverKit>,
-    pub max_attempts: u32,
-    pub draining: CancellationToken,
+    pub blame: Blame,
+}
+
+/// What a run's agent is given.
+struct Beginning {
+    request: SendRequest,
+    task: Arc<Task>,
+    prior: Option<Prior>,
+    checkpoint: Option<String>,
 }
 
 impl Resumer {
-    /// Claims the parked run that has this token. Returns `None` if another replica was first, or if
-    /// the run cannot go on and its task has now been failed.
-    pub async fn claim(&self, id: &str, token: i64, place: QueuePlace) -> Result<Option<RunStart>> {
-        match self.try_claim(id, token, place).await {
-            Err(Error::Conflict { .. }) => Ok(None),
-            // Trying again would not help, and the run would block the head of the queue.
-            Err(error @ (Error::Key(_) | Error::Corrupt { .. } | Error::Invalid(_))) => {
-                tracing::error!(%error, "a run cannot be resumed");
-                self.kit.recovery.fail_parked(id, token, Reason::StoreFailed).await.map(|()| None)
+    /// `None` if the run cannot go on here. It has then been failed, put back, or lost to a cancel.
+    pub async fn prepare(&self, mut claim: ClaimedRun) -> Result<Option<RunStart>> {
+        let DriverKit { committer, recovery, .. } = &*self.kit;
+        if let Some(progress) = claim.unsettled.take() {
+            match self.commit(&claim.stored, progress).await {
+                Err(Error::Conflict { .. }) => return Ok(None),
+                stored => claim.stored = stored?,
             }
-            claimed => claimed,
         }
-    }
-
-    async fn try_claim(&self, id: &str, token: i64, place: QueuePlace) -> Result<Option<RunStart>> {
-        let DriverKit { rules, leases, committer, recovery, .. } = &*self.kit;
-        let Committer { store, identity, .. } = committer;
-        // The lease comes before the check, so a shutdown either stops this claim or waits for it.
-        let lease = leases.reserve(id);
-        if self.draining.is_cancelled() {
-            return Ok(None);
+        if self.blame.is_guilty(&claim.run) {
+            let reason = Reason::TooManyAttempts;
+            return recovery.fail(&claim.stored, &claim.run.agent, reason).await.map(|()| None);
+        } else if !claim.run.is_resumable && claim.kept.is_none() {
+            // The commit that queued it got no answer, so its headers were not kept.
+            return recovery
+                .recover(&claim.stored, claim.run, Reason::StoreFailed)
+                .await
+                .map(|()| None);
         }
-        let watcher = store.shared.feed.watch_hints(id);
-        let (stored, parked) = tokio::try_join!(
-            recovery.read_leased(id, token),
-            runs::resumable(store.db(), id, token)
-        )?;
-        let Some((FullTask { row: stored, task }, parked)) = stored.zip(parked) else {
-            return Ok(None);
+        let mut backoff = Backoff::default();
+        let Beginning { request, task, prior, checkpoint } = loop {
+            match self.begin(&mut claim).await {
+                Ok(beginning) => break beginning,
+                Err(Error::Conflict { .. }) => return Ok(None),
+                Err(error) if !error.is_transient() => {
+                    return recovery
+                        .put_back(&claim.stored, claim.run, &error)
+                        .await
+                        .map(|()| None);
+                }
+                Err(error) if committer.stopping.is_cancelled() => return Err(error),
+                Err(_) => tokio::time::sleep_until(backoff.next()).await,
+            }
         };
-        if let Some(reason) = refusal_to_resume(&parked.row, self.max_attempts) {
-            return recovery.fail_parked(id, token, reason).await.map(|()| None);
-        }
-        let SendRequest { message, info, is_streaming } =
-            SendRequest::from_stored(store, id, &parked.stored_request)?;
-        let prior = parked.stored_request.prior.as_ref();
-        let prior = prior.map(|json| decode::<Prior>(id, "status", json.as_bytes())).transpose()?;
-        let run = parked.row.clone().started(identity.id, lease.token, rules.run_for);
-        let (task, progress) = if parked.stored_request.checkpoint_version == stored.version {
-            (Arc::new(task), Progress::moving_lease(&stored, run.clone(), rules.lease_ms))
-        } else if let Some(task) = self.task_at_checkpoint(id, &parked, prior.as_ref()).await? {
-            self.rewind(&stored, task, &run)?
-        } else if recovery.read_leased(id, token).await?.is_some() {
-            return Err(Error::corrupt(id, "its checkpoint is gone"));
-        } else {
-            // Another replica has claimed the run meanwhile, and has rewritten the task.
-            return Ok(None);
-        };
-        let progress = Progress { cause: Some(Cause::Claim), ..progress };
-        let Committed::Yes(stored) = committer.commit(stored, progress).await? else {
-            return Ok(None);
-        };
+        let SendRequest { message, mut info, is_streaming } = request;
+        let ClaimedRun { lease, place, suspicion, watcher, run, stored, kept, .. } = claim;
+        let failure = kept.map(|(kept, failure)| {
+            info.params = kept.params;
+            failure
+        });
         Ok(Some(RunStart {
             lease,
             place,
+            suspicion,
             watcher,
             run,
             stored,
-            shown_task: match parked.checkpoint {
+            shown_task: match checkpoint {
                 Some(_) => Some(Task::clone(&task)),
                 None => shown_at_start(&task, prior.as_ref(), is_streaming),
             },
@@ -96,20 +94,54 @@ impl Resumer {
             prior_status: prior.map(|prior| prior.status),
             message,
             info,
-            checkpoint: parked.checkpoint,
-            failure: None,
+            checkpoint,
+            failure,
         }))
+    }
+
+    /// [`Error::Conflict`] means that the lease is lost.
+    async fn begin(&self, claim: &mut ClaimedRun) -> Result<Beginning> {
+        let (store, id, token) =
+            (&self.kit.committer.store, &claim.lease.task_id, claim.lease.token);
+        let (stored, saved) = tokio::try_join!(store.read(id), runs::saved(store.db(), id))?;
+        let stored = stored.filter(|stored| stored.row.lease_token == Some(token));
+        let FullTask { row, task } = stored.ok_or_else(|| lease_lost(id))?;
+        claim.stored = row;
+        // If a cancel has just taken these rows, the write that reports the damage is refused.
+        let saved = saved.ok_or_else(|| Error::corrupt(id, "its run's request is gone"))?;
+        let request = SendRequest::from_stored(store, id, &saved.stored_request)?;
+        let prior = saved.stored_request.prior.as_ref();
+        let prior = prior.map(|json| decode::<Prior>(id, "status", json.as_bytes())).transpose()?;
+        let checkpoint_version = saved.stored_request.checkpoint_version;
+        let task = match checkpoint_version.filter(|version| *version != claim.stored.version) {
+            None => Arc::new(task),
+            Some(version) => {
+                let task = self.task_at_checkpoint(id, &saved, version, prior.as_ref()).await?;
+                let task = task.ok_or_else(|| Error::corrupt(id, "its checkpoint is gone"))?;
+                let (task, progress) = self.rewind(&claim.stored, task, &claim.run)?;
+                claim.stored = self.commit(&claim.stored, progress).await?;
+                task
+            }
+        };
+        Ok(Beginning { request, task, prior, checkpoint: saved.checkpoint })
+    }
+
+    async fn commit(&self, stored: &TaskRow, progress: Progress) -> Result<TaskRow> {
+        match self.kit.committer.commit(stored.clone(), progress).await? {
+            Committed::Yes(row) => Ok(row),
+            Committed::EarlierCommitsLost(row) => Err(lease_lost(&row.id)),
+        }
     }
 
     async fn task_at_checkpoint(
         &self,
         id: &str,
-        parked: &Resumable,
+        saved: &Saved,
+        version: i64,
         prior: Option<&Prior>,
     ) -> Result<Option<Task>> {
-        let (db, version) =
-            (self.kit.committer.store.db(), parked.stored_request.checkpoint_version);
-        let mut task = match &parked.checkpoint_task {
+        let db = self.kit.committer.store.db();
+        let mut task = match &saved.checkpoint_task {
             Some(json) => Some(decode::<Task>(id, "checkpoint", json.as_bytes())?),
             None => content::task_at(db, id, version).await?,
         };
@@ -128,13 +160,13 @@ impl Resumer {
     /// came after the checkpoint. Readers of the log get a snapshot.
     fn rewind(&self, stored: &TaskRow, task: Task, run: &RunRow) -> Result<(Arc<Task>, Progress)> {
         let (task, rules) = (Arc::new(task), &self.kit.rules);
-        let row = TaskRow { lease_token: run.lease_token, ..stored.clone() };
-        let mut draft = Draft::new(row, task.clone(), rules.max_task_bytes);
+        let cause = (task.status.state != stored.state).then_some(Cause::Rewind);
+        let mut draft = Draft::new(stored.clone(), task.clone(), rules.max_task_bytes);
         draft.overwrite(stored);
         let progress = draft.take_progress(random_id(), now())?;
         let checkpoint =
             CheckpointEdit::Move { checkpoint_version: progress.row.version, checkpoint: None };
         let run = Some(RunEdit::Update { row: run.clone(), checkpoint: Some(checkpoint) });
-        Ok((task, Progress { run, lease_ms: rules.lease_ms, ..progress }))
+        Ok((task, Progress { run, cause, ..progress }))
     }
 }

@@ -2,37 +2,45 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::accept::Acceptor;
 use super::agent::DurableAgent;
 use super::cancel::Canceler;
+use super::chores::census::Census;
 use super::chores::claimer::Claimer;
 use super::chores::deadlines::Deadlines;
+use super::chores::errands::Errands;
 use super::chores::heartbeat::Heartbeat;
-use super::chores::pace::TrustedBeats;
-use super::chores::parked::ParkedKeeper;
+use super::chores::notifier::Notifier;
 use super::chores::rescuer::Rescuer;
-use super::chores::sweeper::{Sweeper, delete_heartbeats};
+use super::chores::share::Share;
+use super::chores::sweeper::Sweeper;
+use super::claim::ClaimDesk;
 use super::commit::Committer;
 use super::driver::DriverKit;
 use super::identity::Identity;
 use super::leases::Leases;
 use super::options::RunOptions;
+use super::peers::Pulse;
 use super::queue::RunQueue;
 use super::recovery::Recovery;
 use super::resume::Resumer;
 use super::shutdown::Shutdown;
+use super::tied::TiedRuns;
 use super::turn_draft::TurnRules;
-use crate::{Result, SqlTaskStore};
+use crate::SqlTaskStore;
+use crate::model::fate::Blame;
 
 pub(crate) struct Runs {
     pub acceptor: Arc<Acceptor>,
     pub canceler: Arc<Canceler>,
     pub shutdown: Shutdown,
-    /// The other chores stop as soon as a shutdown begins, but the heartbeat outlasts the last run.
-    stop_heartbeat: CancellationToken,
+    /// Most chores stop as soon as a shutdown begins. This stops those that runs need to their end.
+    no_runs_left: CancellationToken,
+    heartbeat_ended: CancellationToken,
 }
 
 impl Runs {
@@ -43,102 +51,121 @@ impl Runs {
         options: RunOptions,
     ) -> Self {
         let shutdown = Shutdown::new();
-        let leases = Leases::new(shutdown.work.clone());
-        let queue = RunQueue::new(store.clone(), identity.agent_name.clone(), &options);
+        let queue = RunQueue::new(store.clone(), identity.clone(), &options);
         let canceler = Arc::new(Canceler {
             store: store.clone(),
             agent: agent.clone(),
             identity: identity.clone(),
-            leases: leases.clone(),
             work: shutdown.work.clone(),
+            in_hand: Default::default(),
         });
         let recovery = Arc::new(Recovery {
             store: store.clone(),
             identity: identity.clone(),
             queue: queue.clone(),
             canceler: canceler.clone(),
-            resumes: options.resume.is_some(),
             await_input_for: options.await_input_for,
         });
-        let rules = TurnRules {
-            max_task_bytes: store.shared.options.max_task_bytes,
-            max_checkpoint_bytes: options.resume.as_ref().map(|it| it.max_checkpoint_bytes),
-            run_for: options.run_for,
-            await_input_for: options.await_input_for,
-            lease_ms: identity.lease_ms(),
-            has_receipts: options.deduplicate_for.is_some(),
-        };
         let stopping = shutdown.stopping.clone();
-        let committer = Committer { store: store.clone(), identity: identity.clone(), stopping };
-        let kit =
-            DriverKit { agent, rules, leases, committer, recovery, canceler: canceler.clone() };
+        let kit = Arc::new(DriverKit {
+            agent,
+            rules: TurnRules {
+                max_task_bytes: store.shared.options.max_task_bytes,
+                max_checkpoint_bytes: options.resume.as_ref().map(|it| it.max_checkpoint_bytes),
+                run_for: options.run_for,
+                await_input_for: options.await_input_for,
+                has_receipts: options.deduplicate_for.is_some(),
+            },
+            leases: Leases::new(shutdown.work.clone()),
+            committer: Committer { store: store.clone(), identity: identity.clone(), stopping },
+            recovery,
+            canceler: canceler.clone(),
+            handing_over: shutdown.handing_over.clone(),
+        });
         let acceptor = Arc::new(Acceptor {
-            identity: identity.clone(),
-            kit: Arc::new(kit),
+            tied: Arc::new(TiedRuns { kit: kit.clone(), waiting: Default::default() }),
+            kit,
             queue,
-            resume: options.resume,
+            resume: options.resume.clone(),
             draining: shutdown.draining.clone(),
         });
-        let stop_heartbeat = shutdown.stopped.child_token();
-        let runs = Self { acceptor, canceler, shutdown, stop_heartbeat };
-        runs.start_lease_chores(store);
-        runs.start_queue_chores(store);
-        runs
-    }
-
-    /// The heartbeat, and the two chores that it wakes.
-    fn start_lease_chores(&self, store: &SqlTaskStore) {
-        let Acceptor { identity, kit, .. } = &*self.acceptor;
+        let (no_runs_left, (pulse, seen_pulse)) =
+            (shutdown.stopped.child_token(), watch::channel(Pulse::default()));
         let heartbeat = Heartbeat {
             db: store.db().clone(),
             identity: identity.clone(),
-            leases: kit.leases.clone(),
-            trusted_beats: watch::Sender::default(),
+            resumes: options.resume.is_some(),
+            draining: shutdown.draining.clone(),
+            pulse,
         };
-        let beats = || TrustedBeats {
-            beats: heartbeat.trusted_beats.subscribe(),
-            lease_period: identity.lease_period,
-        };
-        let rescuer =
-            Rescuer { store: store.clone(), recovery: kit.recovery.clone(), beats: beats() };
-        let sweeper = Sweeper {
-            store: store.clone(),
-            identity: identity.clone(),
-            leases: kit.leases.clone(),
-            canceler: self.canceler.clone(),
-            has_receipts: kit.rules.has_receipts,
-            beats: beats(),
-        };
-        tokio::spawn(heartbeat.run(self.stop_heartbeat.clone()));
-        tokio::spawn(rescuer.run(self.shutdown.draining.clone()));
-        tokio::spawn(sweeper.run(self.shutdown.draining.clone()));
+        let heartbeat_ended = heartbeat.start(no_runs_left.clone());
+        let runs = Self { acceptor, canceler, shutdown, no_runs_left, heartbeat_ended };
+        runs.start_upkeep(seen_pulse);
+        runs.start_claiming(&options);
+        runs
     }
 
-    /// The chores for turns that wait in the database. Each starts only if the options need it.
-    fn start_queue_chores(&self, store: &SqlTaskStore) {
-        let Acceptor { identity, kit, queue, resume, draining } = &*self.acceptor;
-        let agent_name = || identity.agent_name.clone();
-        if let Some(resume) = resume {
-            let max_attempts = resume.max_attempts;
-            let resumer = Resumer { kit: kit.clone(), max_attempts, draining: draining.clone() };
-            let claimer = Claimer {
-                store: store.clone(),
-                agent_name: agent_name(),
+    /// The chores that every replica does.
+    fn start_upkeep(&self, pulse: watch::Receiver<Pulse>) {
+        let DriverKit { rules, leases, committer, recovery, canceler, .. } = &*self.acceptor.kit;
+        let (store, identity) = (|| committer.store.clone(), || committer.identity.clone());
+        let errands = |failure| Errands::new(failure, self.shutdown.work.clone());
+        let stop = || self.shutdown.draining.clone();
+        let rescuer = Rescuer {
+            store: store(),
+            identity: identity(),
+            resumes: self.acceptor.resume.is_some(),
+            recovery: recovery.clone(),
+            leases: leases.clone(),
+            pulse,
+            errands: errands("a task could not be recovered"),
+        };
+        let deadlines = Deadlines {
+            store: store(),
+            identity: identity(),
+            recovery: recovery.clone(),
+            errands: errands("a deadline could not be enforced"),
+        };
+        let notifier = Notifier {
+            store: store(),
+            identity: identity(),
+            leases: leases.clone(),
+            canceler: canceler.clone(),
+            errands: errands("the agent could not be told that its task has ended"),
+        };
+        let (lease_period, has_receipts) = (committer.identity.lease_period, rules.has_receipts);
+        tokio::spawn(rescuer.run(stop()));
+        tokio::spawn(deadlines.run(stop()));
+        tokio::spawn(notifier.run(stop()));
+        tokio::spawn(Sweeper { store: store(), lease_period, has_receipts }.run(stop()));
+    }
+
+    /// The chores of a replica whose runs can be queued.
+    fn start_claiming(&self, options: &RunOptions) {
+        let Acceptor { kit, queue, tied, draining, .. } = &*self.acceptor;
+        let (stop, max_attempts) = match &options.resume {
+            Some(resume) => (draining.clone(), resume.max_attempts.into()),
+            // Tied runs can start nowhere else, so they are claimed during a drain too.
+            None if options.max_runs.is_some() => (self.no_runs_left.clone(), i64::MAX),
+            None => return,
+        };
+        let (blame, suspects) = (Blame { max_attempts }, Arc::new(Semaphore::new(1)));
+        let claimer = Claimer {
+            desk: ClaimDesk {
+                kit: kit.clone(),
                 queue: queue.clone(),
-                resumer: Arc::new(resumer),
-            };
-            let keeper = ParkedKeeper { store: store.clone(), agent_name: agent_name() };
-            tokio::spawn(claimer.run(self.shutdown.draining.clone()));
-            tokio::spawn(keeper.run(self.shutdown.draining.clone()));
-        }
-        if resume.is_some() || kit.rules.await_input_for.is_some() {
-            let deadlines = Deadlines {
-                store: store.clone(),
-                agent_name: agent_name(),
-                recovery: kit.recovery.clone(),
-                work: self.shutdown.work.clone(),
-            };
-            tokio::spawn(deadlines.run(self.shutdown.draining.clone()));
+                tied: tied.clone(),
+                blame,
+                suspects,
+                stop,
+            },
+            resumer: Arc::new(Resumer { kit: kit.clone(), blame }),
+            share: options.max_runs.is_none().then(|| Share::new(Instant::now())),
+        };
+        tokio::spawn(claimer.run());
+        if cfg!(feature = "metrics") && options.resume.is_some() {
+            let census = Census { store: kit.committer.store.clone(), queue: queue.clone() };
+            tokio::spawn(census.run(draining.clone()));
         }
     }
 
@@ -148,11 +175,11 @@ impl Runs {
         // From here on no run is claimed, but one may have been just before.
         self.shutdown.draining.cancel();
         self.shutdown.work.wait().await;
-        self.stop_heartbeat.cancel();
+        self.no_runs_left.cancel();
     }
 
-    /// Takes this replica off the list that operators see. Call it after a shutdown.
-    pub async fn leave(&self) -> Result<()> {
-        delete_heartbeats(self.canceler.store.db(), &self.acceptor.identity, true).await
+    /// Returns once this replica is off the list that operators see. Call it after a shutdown.
+    pub async fn has_left(&self) {
+        self.heartbeat_ended.cancelled().await;
     }
 }

@@ -102,8 +102,7 @@ impl TransactionOpener {
     ) -> Result<RunTransaction<DB>, A2AError> {
         let (request, granted) = oneshot::channel();
         let _ = self.requests.send(request);
-        let refused = |_| A2AError::internal("the run has a transaction open, or has ended");
-        let grant = granted.await.map_err(refused)?;
+        let grant = granted.await.map_err(|_| cannot_begin())?;
         // An outage must not fail the task, so this keeps trying while the run lives.
         let mut backoff = Backoff::default();
         loop {
@@ -136,6 +135,10 @@ impl TransactionOpener {
         tasks::become_writer(DB::lend(&mut transaction).0, Some(idle_limit_ms)).await?;
         Ok(RunTransaction { transaction, grant, write_permit })
     }
+}
+
+pub(super) fn cannot_begin() -> A2AError {
+    A2AError::internal("the run has a transaction open, or has ended")
 }
 
 async fn in_time<T>(db: &Database, work: impl Future<Output = Result<T>>) -> Result<T> {

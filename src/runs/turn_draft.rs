@@ -19,7 +19,7 @@ use crate::model::mutation::Content;
 use crate::model::reason::Reason;
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::{CheckpointEdit, Phase, RunEdit, RunRow};
+use crate::model::run::{CheckpointEdit, RunEdit, RunRow, Teller};
 use crate::model::state::is_interrupted;
 use crate::model::write::Progress;
 use crate::{Error, Result};
@@ -35,7 +35,6 @@ pub(super) struct TurnRules {
     pub max_checkpoint_bytes: Option<usize>,
     pub run_for: Option<Duration>,
     pub await_input_for: Option<Duration>,
-    pub lease_ms: i64,
     pub has_receipts: bool,
 }
 
@@ -44,8 +43,10 @@ pub(super) struct TurnDraft {
     draft: Draft,
     /// The run's row, as the next commit will leave it.
     run: RunRow,
-    /// The phase that was last sent to the database. `None` makes the next commit write the run's row.
-    written_phase: Option<Phase>,
+    /// The `has_asked` that was last sent to the database. `None` makes the next commit write the job.
+    written_has_asked: Option<bool>,
+    /// What becomes of the job, if the turn has been failed.
+    failing: Option<RunEdit>,
     output: Output,
     /// An answer that has to queue shows as SUBMITTED. This is the status from before that, which
     /// comes back if the agent ends its stream without giving one.
@@ -54,8 +55,12 @@ pub(super) struct TurnDraft {
     checkpoint: Option<String>,
     /// Whether the commit in flight holds `checkpoint`.
     is_checkpoint_in_flight: bool,
-    /// Set by a status, a checkpoint, a transaction's commit, or leaving the queue. The agent is not
-    /// polled until that is committed.
+    /// The state that was last committed.
+    saved: Option<Arc<str>>,
+    /// Whether the agent's latest step was a checkpoint, so that nothing would repeat if it stopped now.
+    is_at_checkpoint: bool,
+    /// Set by a status, a checkpoint or a transaction's commit. The agent is not polled until
+    /// that is committed.
     at_barrier: bool,
     run_deadline: Option<Instant>,
     input_deadline: Option<Instant>,
@@ -81,12 +86,14 @@ pub(super) enum StepError {
 
 impl TurnDraft {
     /// `prior_status` is the status that the turn's message found. It is `None` for a new task.
+    /// `saved` is the checkpoint that the turn goes on from.
     pub fn new(
         rules: TurnRules,
         stored: TaskRow,
         task: Arc<Task>,
         run: RunRow,
         prior_status: Option<TaskStatus>,
+        saved: Option<Arc<str>>,
     ) -> Self {
         // A resumed turn may already have asked a question of its own, before its checkpoint.
         let has_asked =
@@ -94,13 +101,16 @@ impl TurnDraft {
         let input_wait = rules.await_input_for.filter(|_| has_asked);
         Self {
             rules,
-            written_phase: Some(run.phase),
+            written_has_asked: Some(run.has_asked),
+            failing: None,
             output: Output::Nothing { is_new_task: prior_status.is_none() },
             hidden_status: prior_status.filter(|prior| {
                 stored.state == TaskState::Submitted && prior.state != TaskState::Submitted
             }),
             checkpoint: None,
             is_checkpoint_in_flight: false,
+            saved,
+            is_at_checkpoint: false,
             at_barrier: false,
             run_deadline: run.deadline_in_ms.map(after_ms),
             input_deadline: input_wait.map(|wait| Instant::now() + wait),
@@ -130,7 +140,6 @@ impl TurnDraft {
     pub fn may_poll_agent(&self) -> bool {
         self.is_open()
             && !self.at_barrier
-            && self.run.phase != Phase::Queued
             && !matches!(self.sharing, Sharing::Wanted(_))
             && self.draft.unsaved_weight() < WINDOW_BYTES
     }
@@ -141,11 +150,13 @@ impl TurnDraft {
         run.into_iter().chain(input).min_by_key(|(at, _)| *at)
     }
 
-    /// Starts a turn that has waited on this replica for room.
-    pub fn leave_queue(&mut self, replica_id: i64, token: i64) {
-        self.run = self.run.clone().started(replica_id, token, self.rules.run_for);
-        self.run_deadline = self.run.deadline_in_ms.map(after_ms);
-        self.at_barrier = true;
+    pub fn saved(&self) -> Option<Arc<str>> {
+        self.saved.clone()
+    }
+
+    /// Whether another replica could go on from here and repeat nothing. Ask it when all is committed.
+    pub fn is_at_checkpoint(&self) -> bool {
+        self.is_at_checkpoint
     }
 
     pub fn take(&mut self, Step(step): Step) -> Result<(), StepError> {
@@ -181,8 +192,7 @@ impl TurnDraft {
         self.at_barrier = state.is_some();
         if let Some(state) = state {
             self.hidden_status = None;
-            let is_asking = state == TaskState::InputRequired;
-            self.run.phase = if is_asking { Phase::Asked } else { Phase::Running };
+            self.run.has_asked = state == TaskState::InputRequired;
             let wait = self.rules.await_input_for.filter(|_| is_interrupted(&state));
             self.input_deadline =
                 wait.map(|wait| self.input_deadline.unwrap_or(Instant::now() + wait));
@@ -196,7 +206,13 @@ impl TurnDraft {
         };
         let reason = match state {
             Ok(state) if state.len() <= limit => {
-                (self.checkpoint, self.at_barrier) = (Some(state), true);
+                if self.run.crashes > 0
+                    && !self.saved.as_ref().is_some_and(|it| is_same(it, &state))
+                {
+                    self.run.crashes = 0;
+                }
+                (self.checkpoint, self.at_barrier, self.is_at_checkpoint) =
+                    (Some(state), true, true);
                 return Ok(());
             }
             Ok(state) => format!("is {} bytes, over the limit of {limit}", state.len()),
@@ -228,25 +244,26 @@ impl TurnDraft {
         self.draft.release(now())
     }
 
-    pub fn fail(&mut self, reason: Reason) -> Result<()> {
+    pub fn fail(&mut self, reason: Reason, teller: Teller) -> Result<()> {
+        self.failing = Some(RunEdit::failing(reason, teller));
         self.draft.fail(reason, a2a::new_message_id(), now())
     }
 
     /// Makes the next commit give the lease a new token.
     pub fn move_lease(&mut self, token: i64) {
         self.draft.move_lease(token);
-        (self.run.lease_token, self.written_phase) = (Some(token), None);
+        self.written_has_asked = None;
     }
 
     /// Makes the next commit write the whole task over `stored`, which lacks earlier commits.
     pub fn overwrite(&mut self, stored: &TaskRow) {
         self.draft.overwrite(stored);
-        self.written_phase = None;
+        self.written_has_asked = None;
     }
 
     pub fn needs_commit(&self) -> bool {
         let has_run_changed =
-            self.checkpoint.is_some() || self.written_phase != Some(self.run.phase);
+            self.checkpoint.is_some() || self.written_has_asked != Some(self.run.has_asked);
         self.draft.has_unsaved()
             || self.is_open() && has_run_changed
             || matches!(self.sharing, Sharing::Committing(_))
@@ -264,19 +281,21 @@ impl TurnDraft {
             checkpoint: Some(state),
         });
         self.is_checkpoint_in_flight = checkpoint.is_some();
-        let has_new_phase = self.written_phase.replace(self.run.phase) != Some(self.run.phase);
-        // A fold must first copy the task at the checkpoint into the run's row.
+        let is_outdated =
+            self.written_has_asked.replace(self.run.has_asked) != Some(self.run.has_asked);
+        // A fold must first copy the task at the checkpoint into the job.
         let folds = self.run.is_resumable && matches!(progress.content, Content::Fold { .. });
         let run = if is_open {
-            let has_run_changed = has_new_phase || checkpoint.is_some() || folds;
+            let has_run_changed = is_outdated || checkpoint.is_some() || folds;
             has_run_changed.then(|| RunEdit::Update { row: self.run.clone(), checkpoint })
         } else {
             let left = self.input_deadline.map(|at| at - Instant::now());
             let left = left.or(self.rules.await_input_for);
-            Some(self.run.closed(&progress.row, left.map(|left| left.as_millis() as i64)))
+            let left_ms = left.map(|left| left.as_millis() as i64);
+            Some(self.failing.clone().unwrap_or_else(|| RunEdit::awaiting(&progress.row, left_ms)))
         };
         let receipt = self.note_of_bare_message(&progress)?;
-        Ok(Progress { run, lease_ms: self.rules.lease_ms, receipt, ..progress })
+        Ok(Progress { run, receipt, ..progress })
     }
 
     /// A client that repeats its message must get the same bare reply, so the receipt names it.
@@ -294,14 +313,22 @@ impl TurnDraft {
 
     /// Call it when the write from [`Self::take_progress`] has been committed.
     pub fn note_committed(&mut self) {
-        self.checkpoint.take_if(|_| self.is_checkpoint_in_flight);
+        if let Some(state) = self.checkpoint.take_if(|_| self.is_checkpoint_in_flight) {
+            self.saved = Some(state.into());
+        }
     }
 
     /// Call it when nothing is left to commit. The agent may go on, or begin its transaction.
     pub fn let_agent_go_on(&mut self) {
-        self.at_barrier = false;
+        (self.at_barrier, self.is_at_checkpoint) = (false, false);
         self.sharing.grant();
     }
+}
+
+/// A map's keys may come in another order each time that it is written.
+fn is_same(state: &str, other: &str) -> bool {
+    let parse = |json| serde_json::from_str::<serde_json::Value>(json).ok();
+    state == other || parse(state).is_some_and(|state| Some(state) == parse(other))
 }
 
 fn after_ms(wait_ms: i64) -> Instant {

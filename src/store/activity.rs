@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 use super::SqlTaskStore;
 use crate::db::Fetch;
 use crate::db::queries::activity::{self, Activity};
+use crate::db::queries::heartbeats;
 use crate::engine::clock;
 use crate::error::Result;
 use crate::model::row::TaskRow;
@@ -19,17 +20,17 @@ use crate::model::time::{instant, instant_ms};
 pub struct RunStatus {
     /// Where it stands.
     pub state: RunState,
-    /// The [name of its agent](crate::ReplicaHandlerBuilder::agent_name). `None` for a turn
-    /// that was open when its database was migrated from format 1.
+    /// The [name of its agent](crate::ReplicaHandlerBuilder::agent_name). It is never `None`.
     pub agent: Option<String>,
     /// The [name of the replica](crate::ReplicaHandlerBuilder::replica_name) that holds it. `None`
     /// while it waits for any replica, or if its own has no heartbeat.
     pub replica: Option<String>,
     /// One more than its crashes so far.
     pub attempt: u32,
-    /// When its message was accepted. `None` where [`Self::agent`] is.
+    /// When its message was accepted. It is never `None`.
     pub accepted_at: Option<OffsetDateTime>,
-    /// When its lease runs out unless it is renewed, by the database's clock.
+    /// When its replica counts as silent unless it is heard from, by the database's clock. For a run
+    /// that no replica holds, this is the time of the read.
     pub lease_expires_at: OffsetDateTime,
     /// When it [fails for running too long](crate::ReplicaHandlerBuilder::run_for).
     pub deadline: Option<OffsetDateTime>,
@@ -44,7 +45,7 @@ pub enum RunState {
     Queued,
     /// Its agent is at work.
     Running,
-    /// Its lease has expired, and it waits for a live replica to recover it.
+    /// Its replica has gone silent, and it waits for a live replica to recover it.
     Expired,
 }
 
@@ -91,20 +92,20 @@ impl Activities {
     }
 
     pub fn run(&self, id: &str) -> Option<RunStatus> {
-        let activity = self.0.get(id)?;
-        let expires_ms = activity.lease_expires_ms?;
+        let turn = self.0.get(id)?.turn.as_ref()?;
+        let expires_ms = turn.expires_ms.unwrap_or(turn.now_ms);
         Some(RunStatus {
-            state: match activity.is_queued {
-                _ if expires_ms < activity.now_ms => RunState::Expired,
+            state: match turn.is_queued {
+                _ if expires_ms < turn.now_ms => RunState::Expired,
                 true => RunState::Queued,
                 false => RunState::Running,
             },
-            agent: activity.agent.clone(),
-            replica: activity.replica.clone(),
-            attempt: activity.attempt.unwrap_or(1) as u32,
-            accepted_at: activity.accepted_at.map(instant),
+            agent: Some(turn.agent.clone()),
+            replica: turn.replica.clone(),
+            attempt: turn.attempt as u32,
+            accepted_at: Some(instant(turn.accepted_at)),
             lease_expires_at: instant_ms(expires_ms),
-            deadline: activity.deadline_ms.map(instant_ms),
+            deadline: turn.deadline_ms.map(instant_ms),
         })
     }
 
@@ -113,13 +114,21 @@ impl Activities {
     }
 }
 
+/// The open turns of a whole database.
+pub(super) struct Fleet {
+    pub replicas: Vec<ReplicaStatus>,
+    pub queue: QueueStatus,
+    pub live_turns: u64,
+    pub expired_turns: u64,
+}
+
 impl SqlTaskStore {
-    pub(super) async fn replicas_and_queue(&self) -> Result<(Vec<ReplicaStatus>, QueueStatus)> {
+    pub(super) async fn fleet(&self) -> Result<Fleet> {
         let held = activity::loads(self.db()).await?;
-        let replicas = activity::replicas(self.db()).await?.into_iter().map(|replica| {
+        let replicas = heartbeats::all(self.db()).await?.into_iter().map(|replica| {
             let held = held.iter().find(|held| held.replica_id == Some(replica.id));
             let (running, queued) = held.map_or((0, 0), |held| (held.running, held.queued));
-            let (name, agent, is_live) = (replica.name, replica.agent, replica.is_live);
+            let (name, agent, is_live) = (replica.name, replica.agent, replica.is_recent);
             ReplicaStatus { name, agent, is_live, running, queued }
         });
         let first = held.iter().filter_map(|held| held.first_queued_at).min();
@@ -127,6 +136,13 @@ impl SqlTaskStore {
             runs: held.iter().map(|held| held.queued).sum(),
             age_ms: first.map_or(0, |at| clock::now().saturating_sub(at).max(0) as u64 / 1_000_000),
         };
-        Ok((replicas.collect(), queue))
+        let expired_turns = held.iter().map(|held| held.expired).sum();
+        let turns: u64 = held.iter().map(|held| held.running + held.queued).sum();
+        Ok(Fleet {
+            replicas: replicas.collect(),
+            queue,
+            live_turns: turns - expired_turns,
+            expired_turns,
+        })
     }
 }

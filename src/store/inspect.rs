@@ -6,7 +6,7 @@ use a2a::TaskState;
 use serde::Serialize;
 
 use super::{QueueStatus, ReplicaStatus, SqlTaskStore, WebhookBacklog};
-use crate::db::queries::{catalog, leases, tasks};
+use crate::db::queries::{catalog, tasks};
 use crate::db::{timed_out, usable_format};
 use crate::error::{Error, Result};
 use crate::model::state::STATES;
@@ -144,16 +144,15 @@ impl SqlTaskStore {
         self.traced("status", async {
             let counts = tasks::counts(self.db()).await?;
             let count = |name| counts.get(name).copied().unwrap_or(0).max(0) as u64;
-            let leases = leases::count(self.db()).await?;
-            let (replicas, queue) = self.replicas_and_queue().await?;
+            let fleet = self.fleet().await?;
             Ok(StoreStatus {
                 format: usable_format(self.db()).await?,
                 tasks_by_state: STATES.map(|(state, name)| (state, count(name))).into(),
                 bytes_on_disk: catalog::bytes_on_disk(self.db()).await?,
-                live_leases: leases.live,
-                expired_leases: leases.expired,
-                replicas,
-                queue,
+                live_leases: fleet.live_turns,
+                expired_leases: fleet.expired_turns,
+                replicas: fleet.replicas,
+                queue: fleet.queue,
                 webhooks: self.count_backlog().await?,
             })
         })

@@ -3,7 +3,7 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use serde::Serialize;
 use tokio::task::AbortHandle;
 
@@ -44,7 +44,7 @@ impl PruneReport {
 /// Retention.
 impl SqlTaskStore {
     /// Removes the tasks that `retention` selects, with all their rows. A task stays while a
-    /// webhook is owed its ending.
+    /// webhook is owed its ending, while it has an open turn, or while a transaction has it locked.
     /// It is safe while others write, and on several replicas at once.
     ///
     /// # Errors
@@ -75,7 +75,7 @@ impl SqlTaskStore {
                 report.over_cap =
                     self.expire(Old::EndedBefore(clock::now()), Some(cap), &mut damage).await?;
             }
-            while self.trim_events().await? {}
+            self.trim_events(&mut damage).await?;
             damage.map_or(Ok(report), Err)
         })
         .await
@@ -144,14 +144,27 @@ impl SqlTaskStore {
         }
     }
 
-    /// Drops one round of events that are past their grace. Says whether there may be more.
-    pub(crate) async fn trim_events(&self) -> Result<bool> {
-        let kept_before = clock::ago(EVENT_GRACE);
-        let ids = retention::due_for_trim(self.db(), kept_before, TASKS_PER_ROUND).await?;
-        let trims = ids
-            .iter()
-            .map(|id| self.shared.writer.submit(self.write(id, Op::Trim { kept_before })));
-        Ok(try_join_all(trims).await?.len() as i64 == TASKS_PER_ROUND)
+    /// Drops the events that are past their grace. It goes on past a damaged task, and notes it.
+    pub(crate) async fn trim_events(&self, damage: &mut Option<Error>) -> Result<()> {
+        let (kept_before, mut damaged) = (clock::ago(EVENT_GRACE), Vec::new());
+        loop {
+            let ids =
+                retention::due_for_trim(self.db(), kept_before, &damaged, TASKS_PER_ROUND).await?;
+            let trim =
+                |id: &String| self.shared.writer.submit(self.write(id, Op::Trim { kept_before }));
+            for (id, trimmed) in ids.iter().zip(join_all(ids.iter().map(trim)).await) {
+                match trimmed {
+                    Err(error @ Error::Corrupt { .. }) => {
+                        damaged.push(id.clone());
+                        *damage = Some(error);
+                    }
+                    trimmed => drop(trimmed?),
+                }
+            }
+            if (ids.len() as i64) < TASKS_PER_ROUND {
+                return Ok(());
+            }
+        }
     }
 }
 

@@ -27,6 +27,7 @@ pub struct TimelineEntry {
     /// | `agent` | The agent gave a status |
     /// | `agent-error` | The agent failed or panicked |
     /// | `claim` | A replica took the turn from the queue, to start or resume it |
+    /// | `rewind` | The task went back to the state that it had at its checkpoint |
     /// | `cancel` | Someone canceled the task |
     /// | `edit` | Someone wrote to the store, as the SDK's own handler does |
     /// | `import` | The task was imported |

@@ -3,16 +3,18 @@
 use std::fmt;
 
 use serde::Serialize;
+use serde::de::IgnoredAny;
 
 use super::SqlTaskStore;
 use crate::db::Session;
 use crate::db::queries::integrity::{self, Orphan, WrongCount};
-use crate::db::queries::push;
+use crate::db::queries::{push, runs};
 use crate::engine::walk::{Walk, readable_ids};
 use crate::error::{Error, Result};
 use crate::model::body::labels;
 use crate::model::query::{Filter, Parts};
-use crate::model::row::{FullTask, Labels};
+use crate::model::row::{FullTask, Labels, TaskRow};
+use crate::model::run::{JobState, RequestJson, decode};
 use crate::model::time::status_time;
 
 /// A report counts every problem but lists only this many, so that its memory is bounded.
@@ -91,7 +93,7 @@ impl VerifyReport {
 
 /// Verification.
 impl SqlTaskStore {
-    /// Reads every task and push config from one snapshot, and checks that change rows, counts and
+    /// Reads every task, run and push config from one snapshot, and checks that change rows, counts and
     /// indexed columns agree with them. `progress` hears how many tasks have been read.
     ///
     /// # Errors
@@ -132,7 +134,8 @@ impl SqlTaskStore {
     ) -> Result<()> {
         let ids = readable_ids(&group);
         let mut stored_labels = integrity::labels(&mut *snapshot, &ids).await?;
-        let push = push::configs(snapshot, &ids, None).await?;
+        let push = push::configs(&mut *snapshot, &ids, None).await?;
+        let with_jobs = runs::among(&mut *snapshot, &ids).await?;
         let vault = &self.shared.vault;
         for stored in group {
             report.tasks += 1;
@@ -150,6 +153,14 @@ impl SqlTaskStore {
                     format_args!("{column} disagrees with its content"),
                 ));
             }
+            if stored.row.lease_token.is_some() || with_jobs.contains(id) {
+                match check_job(snapshot, &stored.row).await {
+                    Err(damage @ Error::Corrupt { .. }) => {
+                        report.add(Problem::from_error(None, damage))
+                    }
+                    checked => checked?,
+                }
+            }
             for row in push.get(id).into_iter().flatten() {
                 if !vault.can_check(row) {
                     report.unchecked_push_configs += 1;
@@ -160,6 +171,22 @@ impl SqlTaskStore {
         }
         Ok(())
     }
+}
+
+async fn check_job(snapshot: &mut Session, task: &TaskRow) -> Result<()> {
+    let (id, gone) =
+        (&task.id, |what| Error::corrupt(&task.id, format_args!("its {what} is gone")));
+    let run = runs::row(&mut *snapshot, id).await?.ok_or_else(|| gone("run's row"))?;
+    run.check_against(task)?;
+    if run.state == JobState::Queued || run.state == JobState::Running && run.is_resumable {
+        let saved = runs::saved(snapshot, id).await?.ok_or_else(|| gone("run's request"))?;
+        decode::<RequestJson>(id, "request", saved.stored_request.request.as_bytes())?;
+        saved
+            .checkpoint
+            .map(|it| decode::<IgnoredAny>(id, "checkpoint", it.as_bytes()))
+            .transpose()?;
+    }
+    Ok(())
 }
 
 /// Names each column or table whose copy of a fact differs from the task's content.

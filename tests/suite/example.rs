@@ -88,7 +88,7 @@ async fn with_resume_a_count_outlives_a_kill_and_a_sigterm(db: &Db) {
     eventually("it goes on", async || stored(&store, &id).await.chunks().len() > counted).await;
     stopped.signal("TERM");
     assert!(stopped.finish().await.0);
-    assert_eq!(db.rows_in("a2a_runs WHERE replica_id IS NULL AND attempt = 2").await, 1);
+    assert_eq!(db.rows_in("a2a_jobs WHERE replica_id IS NULL AND attempt = 2").await, 1);
 
     // With this lease it recovers nothing, so it can only have been handed the run.
     let (_last, url) = start(db, &["--resume", "--lease", "3600"]).await;

@@ -148,7 +148,7 @@ async fn a_format_2_database_opens_whole_and_its_runs_go_on(db: &Db) {
     db.execute(&format!("UPDATE a2a_push_configs SET config = replace(config, '{old}', '{new}')"))
         .await;
     db.execute("UPDATE a2a_receipts SET expires_ms = 9000000000000").await;
-    db.execute("UPDATE a2a_runs SET deadline_ms = 1 WHERE phase = 'waiting'").await;
+    db.execute("UPDATE a2a_jobs SET deadline_ms = 1 WHERE state = 'awaiting-input'").await;
     let handler = ReplicaHandler::durable_builder(Witness, store.clone())
         .agent_name("counter")
         .lease(Duration::from_secs(2))

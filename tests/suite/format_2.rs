@@ -180,7 +180,7 @@ mod roles {
         }
 
         async fn assert_runs_a_turn(&self) {
-            let replicas = self.admin.rows_in("a2a_replicas").await;
+            let replicas = self.admin.rows_in("a2a_heartbeats").await;
             let handler = ReplicaHandler::new(Scripted, self.db.store().await);
             let sent = soon(handler.send_message(&Default::default(), wire::say("ask"))).await;
             let asks = |task: &a2a::Task| task.status.state == TaskState::InputRequired;
@@ -188,7 +188,7 @@ mod roles {
                 matches!(&sent, Ok(a2a::SendMessageResponse::Task(it)) if asks(it)),
                 "{sent:?}"
             );
-            let has_heartbeat = async || self.admin.rows_in("a2a_replicas").await > replicas;
+            let has_heartbeat = async || self.admin.rows_in("a2a_heartbeats").await > replicas;
             eventually("the replica's heartbeat is stored", has_heartbeat).await;
             handler.shutdown(PATIENCE).await;
         }

@@ -55,7 +55,12 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         ("Updated", Some(when(updated_at))),
         ("Run", run.as_ref().map(run_text)),
         ("Agent", run.as_ref().and_then(|run| run.agent.clone()).filter(|name| !name.is_empty())),
-        ("Lease", run.as_ref().map(|run| format!("until {}", when(run.lease_expires_at)))),
+        (
+            "Lease",
+            run.as_ref()
+                .filter(|run| run.replica.is_some())
+                .map(|run| format!("until {}", when(run.lease_expires_at))),
+        ),
         ("Deadline", run.as_ref().and_then(|run| run.deadline).map(when)),
         ("Owed", (webhooks_owed > 0).then(|| terminal::counted(webhooks_owed, "webhook"))),
         ("Metadata", stored.task.metadata.as_ref().map(|metadata| json!(metadata).to_string())),

@@ -1,6 +1,7 @@
-//! Mutations as the arguments of `a2a_apply_v1` and `a2a_apply_v2`, which the migrations define.
+//! Mutations as the arguments of `a2a_apply_v3`, which a migration defines.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use serde::Serialize;
 use sqlx::postgres::PgConnection;
@@ -15,21 +16,15 @@ use crate::model::run::RunEdit;
 use crate::model::state::state_name;
 use crate::model::timeline::TimelineRow;
 
-macro_rules! apply_v1 {
-    () => {
-        "a2a_apply_v1(\
-        $1::text[]::a2a_head_v1[], $2::text[]::a2a_head_v1[], $3::text[]::a2a_part_v1[], \
-        $4::text[]::a2a_part_v1[], $5::text[]::a2a_part_v1[], $6::text[]::a2a_move_v1[], \
-        $7::text[]::a2a_extra_v1[], $8, $9)"
-    };
-}
+pub(in crate::db) const APPLY: &str = concat!(
+    "SELECT a2a_apply_v3(\
+    $1::text[]::a2a_head_v3[], $2::text[]::a2a_head_v3[], $3::text[]::a2a_part_v1[], \
+    $4::text[]::a2a_part_v1[], $5::text[]::a2a_part_v1[], $6::text[]::a2a_move_v1[], \
+    $7::text[]::a2a_extra_v1[], $8, $9, $10::jsonb, $11), ",
+    durability!("$12"),
+);
 
-/// For a batch that has no [`Side`], which spares it the second function.
-pub(in crate::db) const APPLY: &str = concat!("SELECT ", apply_v1!(), ", ", durability!("$10"));
-pub(in crate::db) const APPLY_2: &str =
-    concat!("SELECT a2a_apply_v2(", apply_v1!(), ", $11::jsonb), ", durability!("$10"));
-
-/// What `a2a_apply_v2` writes for one task.
+/// What is written beside one task.
 #[derive(Serialize)]
 struct Side<'a> {
     id: &'a str,
@@ -70,7 +65,7 @@ fn record(texts: &[Option<&str>], numbers: &[Option<i64>]) -> String {
     record + ")"
 }
 
-fn task_record(row: &TaskRow, before: Option<&TaskRow>, lease_ms: Option<i64>) -> String {
+fn task_record(row: &TaskRow, before: Option<&TaskRow>) -> String {
     let (owner, state) = (row.owner.as_deref(), state_name(&row.state));
     record(
         &[Some(&row.id), owner, Some(&row.context_id), Some(state), Some(&row.status_time)],
@@ -93,7 +88,6 @@ fn task_record(row: &TaskRow, before: Option<&TaskRow>, lease_ms: Option<i64>) -
             row.trim_since,
             Some(row.shard),
             row.lease_token,
-            lease_ms,
             before.map(|before| before.revision),
         ],
     )
@@ -124,12 +118,12 @@ impl<'a> BatchArguments<'a> {
     fn add(&mut self, mutation: &'a Mutation) -> sqlx::Result<()> {
         let (row, related) = match mutation {
             Mutation::Insert { row, related, .. } => {
-                self.inserts.push(task_record(row, None, related.lease_ms));
+                self.inserts.push(task_record(row, None));
                 self.count(row, 1);
                 (row, related)
             }
             Mutation::Update { before, row, related, .. } => {
-                self.updates.push(task_record(row, Some(before), related.lease_ms));
+                self.updates.push(task_record(row, Some(before)));
                 if (&before.state, &before.owner) != (&row.state, &row.owner) {
                     self.count(before, -1);
                     self.count(row, 1);
@@ -139,9 +133,8 @@ impl<'a> BatchArguments<'a> {
             Mutation::Delete { before } => {
                 // The function tells that a guard held by the revision that it leaves.
                 let guard = TaskRow { revision: random_id(), ..before.clone() };
-                self.updates.push(task_record(&guard, Some(before), None));
-                // The delete trigger does the counting; this takes its locks in their turn.
-                self.count(before, 0);
+                self.updates.push(task_record(&guard, Some(before)));
+                // The delete trigger does the counting.
                 self.deletes.push(&before.id);
                 return Ok(());
             }
@@ -195,6 +188,7 @@ impl<'a> BatchArguments<'a> {
 pub(super) async fn apply(
     connection: &mut PgConnection,
     batch: &[&Mutation],
+    lock_wait: Duration,
     relaxed_durability: bool,
 ) -> sqlx::Result<Vec<String>> {
     let mut arguments = BatchArguments::default();
@@ -213,10 +207,9 @@ pub(super) async fn apply(
     } = arguments;
     let sides = json(&Some(sides).filter(|sides| !sides.is_empty()))?;
     let records = [inserts, updates, trims, bodies, changes, moves, extras];
-    let query = sqlx::query_scalar(if sides.is_some() { APPLY_2 } else { APPLY });
-    let query = records.into_iter().fold(query, |query, it| query.bind(it));
-    let query = query.bind(deletes).bind(texts).bind(relaxed_durability);
-    let query = sides.into_iter().fold(query, |query, it| query.bind(it));
+    let query = records.into_iter().fold(sqlx::query_scalar(APPLY), |query, it| query.bind(it));
+    let query = query.bind(deletes).bind(texts).bind(sides);
+    let query = query.bind(lock_wait.as_millis() as i64).bind(relaxed_durability);
     // Only reading to the end of the reply shows that the commit went through.
     let rows: Vec<Vec<String>> = query.fetch_all(connection).await?;
     Ok(rows.concat())

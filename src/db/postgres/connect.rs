@@ -18,7 +18,7 @@ use crate::db::sql::quoted;
 use crate::db::{Settings, timed_out, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
 
-/// A store takes this many connections whatever is left: one for its leases, and one for the rest.
+/// A store takes this many connections whatever is left: one for its heartbeats, and one for the rest.
 const ALWAYS_TAKEN: usize = 2;
 
 /// A pooler whose sessions are all taken lets a client log in, and then leaves its first statement
@@ -64,7 +64,7 @@ enum Pooler {
 
 pub(super) struct Connected {
     pub connection: PgConnection,
-    pub is_guarded: bool,
+    pub facts: Facts,
     pub counted: Arc<()>,
 }
 
@@ -73,7 +73,7 @@ pub(super) struct Facts {
     is_standby: bool,
     is_read_only: bool,
     /// Its startup settings arrived, so no pooler is known to stand between.
-    is_direct: bool,
+    pub is_direct: bool,
     /// It has the [`guards`] that matter, from the store or from its role.
     pub is_guarded: bool,
     /// Where the tables are found, or else would be made.
@@ -90,6 +90,11 @@ pub(super) fn guards(limit: Duration, settings: &Settings) -> [(&'static str, St
         ("enable_seqscan", "off".into()),
         ("jit", "off".into()),
     ]
+}
+
+/// Adds a setting that reaches the session only if no pooler drops it. See [`Facts::is_direct`].
+pub(super) fn marked_direct(options: PgConnectOptions) -> PgConnectOptions {
+    options.options([("a2a.direct", "on")])
 }
 
 impl Connector {
@@ -173,8 +178,8 @@ impl Connector {
         let deadline = Instant::now() + server_limit(self.settings.connect_timeout);
         let mut connection = self.start(&self.fresh(options).await).await?;
         let facts = self.first_answer(&mut connection, deadline).await?;
-        match self.check(&mut connection, facts).await {
-            Ok((is_guarded, counted)) => Ok(Connected { connection, is_guarded, counted }),
+        match self.check(&mut connection, &facts).await {
+            Ok(counted) => Ok(Connected { connection, facts, counted }),
             Err(error) => {
                 let _ = connection.close().await;
                 Err(error)
@@ -237,7 +242,7 @@ impl Connector {
             let given = options.get_options().unwrap_or_default().to_owned();
             let guards = guards(self.settings.attempt_timeout, &self.settings);
             options = options.options(guards.into_iter().filter(|(name, _)| !given.contains(name)));
-            options = options.options([("a2a.direct", "on")]);
+            options = marked_direct(options);
         }
         match &self.settings.schema {
             Some(schema) if startup != Startup::Nothing => {
@@ -247,7 +252,7 @@ impl Connector {
         }
     }
 
-    async fn check(&self, connection: &mut PgConnection, facts: Facts) -> Result<(bool, Arc<()>)> {
+    async fn check(&self, connection: &mut PgConnection, facts: &Facts) -> Result<Arc<()>> {
         let unfit = match self.servers.wanted {
             Wanted::ReadWrite if facts.is_read_only => Some("the server is read-only"),
             Wanted::ReadOnly if !facts.is_read_only => Some("the server is not read-only"),
@@ -266,7 +271,7 @@ impl Connector {
                  them, leave the `schema` option out",
                 facts.search_path,
                 quoted(schema),
-                facts.schema.unwrap_or_default(),
+                facts.schema.as_deref().unwrap_or_default(),
             )));
         }
         // Moving to the URL's schema would hide the tasks that are stored where the connection leads.
@@ -277,7 +282,7 @@ impl Connector {
                 "the parameter \"schema\" names {schema:?}, but any tasks that were stored under \
                  this URL are in {:?}. To use {schema:?}, also give it as the `schema` option \
                  (--schema). To stay with them, use this URL: {corrected}",
-                facts.schema.unwrap_or_default(),
+                facts.schema.as_deref().unwrap_or_default(),
             )));
         }
         if facts.is_direct {
@@ -295,7 +300,7 @@ impl Connector {
         {
             return Err(Error::out_of_connections());
         }
-        Ok((facts.is_guarded, self.open.clone()))
+        Ok(self.open.clone())
     }
 }
 

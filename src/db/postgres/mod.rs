@@ -1,9 +1,11 @@
-//! Postgres. Nothing here needs session state, prepared statements apart, so poolers work.
+//! Postgres. No statement needs session state, prepared statements apart, so poolers work.
+//! Only the lock of a replica does, and behind a pooler it is not taken.
 
 pub(super) mod apply;
 mod connect;
 mod parameters;
 mod passfile;
+mod session_locks;
 mod standby;
 mod startup;
 mod tls;
@@ -20,9 +22,10 @@ use sqlx::postgres::{
 };
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use self::connect::{Connected, Connector, Facts, guards};
+use self::connect::{Connected, Connector, Facts, guards, marked_direct};
+use self::session_locks::SessionLocks;
 use self::url::Servers;
-use super::driver::{Connection, Held, Location, PoolSize, Scope, classify};
+use super::driver::{Connection, Held, Location, PoolSize, Scope, USUAL_LOCK_WAIT, classify};
 use super::sql::{CHANNEL, LOCK_CLASS, Sql, durability, quoted};
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -53,6 +56,38 @@ impl Postgres {
         let connector = Connector::new(Servers { hosts, ..Servers::default() }, settings);
         Self { connector, pool: Some((pool, OnceLock::new())), settings: settings.clone() }
     }
+
+    fn own(
+        &self,
+        connection: PgConnection,
+        facts: &Facts,
+        _counted: Option<Arc<()>>,
+    ) -> Box<dyn Connection> {
+        Box::new(PostgresConnection {
+            held: Held::Own(connection),
+            is_guarded: facts.is_guarded,
+            settings: self.settings.clone(),
+            session_locks: facts.is_direct.then(SessionLocks::default),
+            _counted,
+        })
+    }
+
+    async fn borrow(
+        &self,
+        pool: &PgPool,
+        is_guarded: &OnceLock<bool>,
+    ) -> Result<PostgresConnection> {
+        let mut connection = pool.acquire().await.map_err(|error| classify(&error, fault_of))?;
+        let is_guarded = match is_guarded.get() {
+            Some(known) => *known,
+            None => {
+                let facts = Facts::of(&mut connection).await?;
+                *is_guarded.get_or_init(|| facts.is_guarded)
+            }
+        };
+        let (held, settings) = (Held::Borrowed(connection), self.settings.clone());
+        Ok(PostgresConnection { held, is_guarded, settings, session_locks: None, _counted: None })
+    }
 }
 
 #[async_trait]
@@ -81,22 +116,32 @@ impl Driver for Postgres {
     }
 
     async fn connect(&self) -> Result<Box<dyn Connection>> {
-        let settings = self.settings.clone();
         let Some((pool, is_guarded)) = &self.pool else {
-            let Connected { connection, is_guarded, counted } = self.connector.connect().await?;
-            let (held, _counted) = (Held::Own(connection), Some(counted));
-            return Ok(Box::new(PostgresConnection { held, is_guarded, settings, _counted }));
+            let Connected { connection, facts, counted } = self.connector.connect().await?;
+            return Ok(self.own(connection, &facts, Some(counted)));
         };
-        let mut connection = pool.acquire().await.map_err(|error| classify(&error, fault_of))?;
-        let is_guarded = match is_guarded.get() {
-            Some(known) => *known,
-            None => {
+        Ok(Box::new(self.borrow(pool, is_guarded).await?))
+    }
+
+    async fn connect_apart(&self) -> Result<Box<dyn Connection>> {
+        let Some((pool, is_guarded)) = &self.pool else {
+            return self.connect().await;
+        };
+        // A connection of the application's pool depends on the threads of the runtime that opened it.
+        // A copy of the pool opens one on ours, and still runs the application's hooks.
+        let plain = PgConnectOptions::clone(&pool.connect_options());
+        for options in [marked_direct(plain.clone()), plain] {
+            let copy = pool.options().clone().min_connections(0).max_connections(1);
+            let copy = copy.acquire_timeout(self.settings.connect_timeout / 3);
+            if let Ok(connection) = copy.connect_lazy_with(options).acquire().await {
+                let mut connection = connection.detach();
                 let facts = Facts::of(&mut connection).await?;
-                *is_guarded.get_or_init(|| facts.is_guarded)
+                return Ok(self.own(connection, &facts, None));
             }
-        };
-        let held = Held::Borrowed(connection);
-        Ok(Box::new(PostgresConnection { held, is_guarded, settings, _counted: None }))
+        }
+        // The server may have no connection beyond the pool's.
+        let borrowed = self.borrow(pool, is_guarded).await?;
+        Ok(Box::new(PostgresConnection { held: borrowed.held.into_own(), ..borrowed }))
     }
 
     async fn listen(&self) -> Result<BoxStream<'static, String>> {
@@ -121,6 +166,8 @@ struct PostgresConnection {
     /// Whether the session has the guards. If not, each read takes a transaction that sets them.
     is_guarded: bool,
     settings: Settings,
+    /// `None` if a pooler may stand between us and the session.
+    session_locks: Option<SessionLocks>,
     _counted: Option<Arc<()>>,
 }
 
@@ -175,12 +222,13 @@ impl Connection for PostgresConnection {
         self.unguard(has_begun, rows).await
     }
 
-    async fn begin(&mut self, kind: Begin, limit: Duration) -> Result<()> {
+    async fn begin(&mut self, kind: Begin, Scope { limit, lock_wait, .. }: Scope) -> Result<()> {
         let sql = match kind {
             // The idle limit frees the rows of a process that is paused while it holds them.
             Begin::Write => format!(
-                "{}; SET LOCAL lock_timeout = '1s'; SET LOCAL idle_in_transaction_session_timeout = {}",
+                "{}; SET LOCAL lock_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
                 self.begin_sql("READ COMMITTED", limit),
+                lock_wait.as_millis(),
                 self.settings.idle_in_transaction_ms(),
             ),
             // An export goes at its reader's pace. Only Postgres 17 and later have the second limit.
@@ -201,10 +249,11 @@ impl Connection for PostgresConnection {
     }
 
     async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>> {
-        // The apply functions bring their own guards.
+        // The apply function brings its own guards.
         let (has_begun, relaxed) =
             (self.guard(scope, true).await?, self.settings.relaxed_durability);
-        let stale = apply::apply(self.held.get(), batch, relaxed).await.map_err(failed);
+        let stale =
+            apply::apply(self.held.get(), batch, scope.lock_wait, relaxed).await.map_err(failed);
         self.unguard(has_begun, stale).await
     }
 
@@ -222,7 +271,7 @@ impl Connection for PostgresConnection {
             }
             _ => error,
         })?;
-        let apply = format!("a2a_apply_v2(a2a_apply_v1({}), '[]')", ["'{}'"; 9].join(", "));
+        let apply = format!("a2a_apply_v3({}, NULL, 1000)", ["'{}'"; 9].join(", "));
         // These touch no row, and need the rights that any task's writes do.
         let may_insert = ["a2a_tasks", "a2a_task_bodies", "a2a_task_changes", "a2a_task_counts"]
             .map(|table| format!("INSERT INTO {table} SELECT * FROM {table} WHERE false; "));
@@ -288,8 +337,18 @@ impl Connection for PostgresConnection {
         self.held.is_borrowed()
     }
 
-    async fn keep(self: Box<Self>) -> Result<Box<dyn Connection>> {
-        Ok(Box::new(Self { held: self.held.into_own(), ..*self }))
+    async fn hold_lock(&mut self, key: i64) -> Result<Option<i64>> {
+        match &mut self.session_locks {
+            Some(locks) => locks.hold(self.held.get(), key).await.map_err(failed),
+            None => Ok(None),
+        }
+    }
+
+    async fn release_lock(&mut self, key: i64) -> Result<()> {
+        match &mut self.session_locks {
+            Some(locks) => locks.release(self.held.get(), key).await.map_err(failed),
+            None => Ok(()),
+        }
     }
 
     async fn close(self: Box<Self>) {
@@ -324,7 +383,7 @@ impl Fetch for PgConnection {
 #[async_trait]
 impl Apply for PgConnection {
     async fn apply(&mut self, batch: &[&Mutation]) -> Result<Vec<String>> {
-        apply::apply(self, batch, false).await.map_err(failed)
+        apply::apply(self, batch, USUAL_LOCK_WAIT, false).await.map_err(failed)
     }
 }
 

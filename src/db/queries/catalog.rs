@@ -12,8 +12,8 @@ pub(super) const CHILD_TABLES: [&str; 8] = [
     "a2a_task_changes",
     "a2a_task_labels",
     "a2a_push_configs",
-    "a2a_runs",
-    "a2a_deliveries",
+    "a2a_jobs",
+    "a2a_outbox",
     "a2a_receipts",
     "a2a_timeline",
 ];
@@ -43,7 +43,7 @@ pub(crate) async fn format_marker(mut db: impl Fetch) -> Result<Option<FormatMar
 }
 
 /// Each table, the format that adds it, and a column that another library's would hardly have.
-const TABLES: [(&str, i64, &str); 12] = [
+const TABLES: [(&str, i64, &str); 16] = [
     ("a2a_tasks", 1, "folded_version"),
     ("a2a_task_bodies", 1, "artifacts"),
     ("a2a_task_changes", 1, "artifact_edits"),
@@ -56,6 +56,10 @@ const TABLES: [(&str, i64, &str); 12] = [
     ("a2a_deliveries", 2, "sent_write_id"),
     ("a2a_receipts", 2, "reply_id"),
     ("a2a_timeline", 2, "cause"),
+    ("a2a_heartbeats", 3, "has_lock"),
+    ("a2a_jobs", 3, "accepted_version"),
+    ("a2a_job_requests", 3, "request"),
+    ("a2a_outbox", 3, "sent_write_id"),
 ];
 
 static COLUMNS: Statement = Statement::new(|dialect| {
@@ -102,7 +106,7 @@ static DISK_SIZE: Statement = Statement::new(|dialect| {
         "SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()".into(),
         format!(
             "SELECT sum(pg_total_relation_size(to_regclass(name)))::bigint \
-             FROM unnest(ARRAY['a2a_tasks', 'a2a_task_counts', 'a2a_replicas', '{}']) name",
+             FROM unnest(ARRAY['a2a_tasks', 'a2a_task_counts', 'a2a_heartbeats', '{}']) name",
             CHILD_TABLES.join("', '"),
         ),
     )

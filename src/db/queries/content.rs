@@ -3,7 +3,7 @@
 use a2a::Task;
 use serde::de::DeserializeOwned;
 
-use super::tasks::{decode_row, row_columns};
+use super::tasks::{ROW_COLUMNS, decode_row};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
@@ -90,7 +90,7 @@ pub(super) fn decode_stamped_task(row: &Row, stamp_at: usize) -> Result<StampedT
     Ok(StampedTask { task, stamp })
 }
 
-/// From the [`content_columns`], and the [`row_columns`] that start at `row_at`.
+/// From the [`content_columns`], and the [`ROW_COLUMNS`] that start at `row_at`.
 pub(super) fn decode_full_task(row: &Row, row_at: usize) -> Result<FullTask> {
     Ok(FullTask { row: decode_row(row, row_at)?, task: decode_task(row)? })
 }
@@ -147,12 +147,7 @@ pub(crate) async fn task(
 }
 
 static FULL_TASK: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT {}, {} {}",
-        content_columns(Parts::ALL),
-        row_columns(dialect),
-        one_task(dialect)
-    )
+    format!("SELECT {}, {} {}", content_columns(Parts::ALL), ROW_COLUMNS, one_task(dialect))
 });
 
 pub(crate) async fn full_task(

@@ -60,7 +60,7 @@ fn decode(row: &Row) -> Result<StoredDelivery> {
 }
 
 static OF_TASKS: Statement = Statement::new(|dialect| {
-    let deliveries = dialect.join("a2a_deliveries", "d", "task_id = w.value");
+    let deliveries = dialect.join("a2a_outbox", "d", "task_id = w.value");
     select(dialect, &format!("{} {deliveries}", dialect.list("$2")))
 });
 
@@ -77,7 +77,7 @@ static OWED: Statement = Statement::new(|dialect| {
     format!(
         "{} AND d.owed_since_ms IS NOT NULL AND (d.owed_since_ms, d.task_id, d.config_id) > \
          ($2, $3, $4) ORDER BY d.owed_since_ms, d.task_id, d.config_id LIMIT $5",
-        select(dialect, "a2a_deliveries d"),
+        select(dialect, "a2a_outbox d"),
     )
 });
 
@@ -96,8 +96,8 @@ pub(crate) async fn owed(
 
 static LOCK: Statement = Statement::new(|dialect| {
     let of_task = dialect.pick(
-        "a2a_deliveries d ON d.task_id = w.value",
-        "LATERAL (SELECT * FROM a2a_deliveries WHERE task_id = w.value FOR UPDATE SKIP LOCKED) d",
+        "a2a_outbox d ON d.task_id = w.value",
+        "LATERAL (SELECT * FROM a2a_outbox WHERE task_id = w.value FOR UPDATE SKIP LOCKED) d",
     );
     format!("SELECT d.task_id, d.config_id FROM {} CROSS JOIN {of_task}", dialect.list("$1"))
 });
@@ -111,7 +111,7 @@ pub(crate) async fn lock(mut db: impl Fetch, ids: &[String]) -> Result<HashSet<(
 static PUT: Statement = Statement::new(|dialect| {
     let columns = format!("{KEY}, {REST}");
     format!(
-        "INSERT INTO a2a_deliveries ({}) SELECT * FROM {} WHERE true \
+        "INSERT INTO a2a_outbox ({}) SELECT * FROM {} WHERE true \
          ON CONFLICT (task_id, config_id) DO UPDATE SET ({}) = ({})",
         names("", &columns),
         dialect.records("$1", &columns),
@@ -123,10 +123,10 @@ static REMOVE: Statement = Statement::new(|dialect| {
     let keys = dialect.records("$1", KEY);
     let delivery = "task_id = w.task_id AND config_id = w.config_id";
     dialect.pick(
-        format!("DELETE FROM a2a_deliveries WHERE (task_id, config_id) IN (SELECT * FROM {keys})"),
+        format!("DELETE FROM a2a_outbox WHERE (task_id, config_id) IN (SELECT * FROM {keys})"),
         format!(
-            "DELETE FROM a2a_deliveries WHERE ctid = ANY (ARRAY(\
-             SELECT (SELECT ctid FROM a2a_deliveries WHERE {delivery}) FROM {keys}))"
+            "DELETE FROM a2a_outbox WHERE ctid = ANY (ARRAY(\
+             SELECT (SELECT ctid FROM a2a_outbox WHERE {delivery}) FROM {keys}))"
         ),
     )
 });
@@ -147,7 +147,7 @@ pub(crate) async fn write(
 
 static DUE: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT d.task_id FROM a2a_deliveries d WHERE d.agent = $1 \
+        "SELECT d.task_id FROM a2a_outbox d WHERE d.agent = $1 \
          AND d.due_ms BETWEEN {now} - $5 AND {now} \
          AND d.host NOT IN (SELECT CAST(w.value AS BIGINT) FROM {}) \
          AND ($3 = '' OR (SELECT owner FROM a2a_tasks WHERE id = d.task_id) = $3) \
@@ -177,7 +177,7 @@ pub(crate) async fn due(
 
 static CLAIMED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT t.version, p.key_id, p.config FROM a2a_deliveries d {} {} \
+        "SELECT t.version, p.key_id, p.config FROM a2a_outbox d {} {} \
          WHERE d.task_id = $1 AND d.config_id = $2 AND d.claim = $3 AND p.config_id = $2 \
          ORDER BY p.position",
         dialect.join("a2a_tasks", "t", "id = d.task_id"),
@@ -210,7 +210,7 @@ static BACKLOG: Statement = Statement::new(|dialect| {
     format!(
         "SELECT count(due_ms), count(*) - count(due_ms), \
          {} - min(owed_since_ms) FILTER (WHERE due_ms IS NOT NULL) \
-         FROM a2a_deliveries WHERE owed_since_ms IS NOT NULL",
+         FROM a2a_outbox WHERE owed_since_ms IS NOT NULL",
         dialect.now_ms(),
     )
 });

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::content::{column, content_columns, decode_full_task, join_small_body};
-use super::tasks::row_columns;
+use super::tasks::ROW_COLUMNS;
 use crate::db::sql::Sql;
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -70,7 +70,7 @@ impl<'a> Listing<'a> {
         after: Option<&'a ListPosition>,
         limit: usize,
         parts: Parts,
-        extra: Option<String>,
+        extra: Option<&str>,
     ) -> Self {
         Self::build(dialect, filter, |this| {
             let total = this.total();
@@ -124,7 +124,7 @@ impl<'a> Listing<'a> {
             format!(
                 "SELECT {}, {} FROM {} {} {} WHERE {}",
                 content_columns(parts),
-                row_columns(dialect),
+                ROW_COLUMNS,
                 dialect.list(&this.bind(Arg::Texts(ids))),
                 dialect.join("a2a_tasks", "t", "id = w.value"),
                 dialect.join_body(),

@@ -22,8 +22,8 @@ pub(crate) struct StoredReceipt {
 static FIND: Statement = Statement::new(|dialect| {
     format!(
         "SELECT content, task_id, version, reply_id, \
-         (SELECT accepted_version FROM a2a_runs WHERE task_id = c.task_id), \
-         (SELECT accepted_version FROM a2a_runs WHERE task_id = c.task_id AND phase = 'queued') \
+         (SELECT accepted_version FROM a2a_jobs WHERE task_id = c.task_id), \
+         (SELECT accepted_version FROM a2a_jobs WHERE task_id = c.task_id AND state || '' = 'queued') \
          FROM a2a_receipts c WHERE key = $1 AND expires_ms >= {}",
         dialect.now_ms(),
     )

@@ -1,8 +1,8 @@
 //! Finding the tasks and the change rows that are old enough to go.
 
-use super::tasks::{decode_row, row_columns};
+use super::tasks::{ROW_COLUMNS, decode_row};
 use crate::db::sql::{LOCK_CLASS, Statement, list_statements};
-use crate::db::{Arg, Dialect, Fetch, Row};
+use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
 use crate::model::row::TaskRow;
 
@@ -18,33 +18,30 @@ list_statements!(
 );
 
 /// A task `t` stays while a webhook is owed its ending.
-const NOT_OWED: &str = " AND (SELECT count(due_ms) FROM a2a_deliveries WHERE task_id = t.id) = 0";
+const NOT_OWED: &str = " AND (SELECT count(due_ms) FROM a2a_outbox WHERE task_id = t.id) = 0";
 
 /// Which tasks are old, by a time in nanoseconds.
 #[derive(Clone, Copy)]
 pub(crate) enum Old {
     EndedBefore(i64),
-    /// Tasks that have not ended, have no live lease, and were last written before this.
+    /// Tasks that have not ended, have no open turn, and were last written before this.
     IdleSince(i64),
 }
 
-fn idle(dialect: Dialect) -> String {
-    format!(
-        "FROM a2a_tasks WHERE shard >= 0 AND state IN \
-         ('unspecified', 'submitted', 'working', 'input-required', 'auth-required') \
-         AND updated_at < $1 AND (lease_token IS NULL OR lease_expires_ms < {})",
-        dialect.now_ms(),
-    )
-}
+const IDLE_TASKS: &str = "FROM a2a_tasks WHERE shard >= 0 AND state IN \
+    ('unspecified', 'submitted', 'working', 'input-required', 'auth-required') \
+    AND updated_at < $1 AND lease_token IS NULL";
 
-static ENDED: Statement = Statement::new(|_| {
+static ENDED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT id, revision, ended_at FROM a2a_tasks t WHERE ended_at < $1 AND ended_at >= $3\
-         {NOT_OWED} ORDER BY ended_at LIMIT $2"
+         {NOT_OWED} ORDER BY ended_at LIMIT $2{}",
+        dialect.skip_locked(),
     )
 });
-static IDLE: Statement =
-    Statement::new(|dialect| format!("SELECT id, revision, $3 + 0 {} LIMIT $2", idle(dialect)));
+static IDLE: Statement = Statement::new(|dialect| {
+    format!("SELECT id, revision, $3 + 0 {IDLE_TASKS} LIMIT $2{}", dialect.skip_locked())
+});
 
 pub(crate) struct OldTask {
     pub id: String,
@@ -53,6 +50,7 @@ pub(crate) struct OldTask {
     pub place: i64,
 }
 
+/// Passes over the tasks that others have locked.
 pub(crate) async fn old_tasks(
     mut db: impl Fetch,
     old: Old,
@@ -71,8 +69,7 @@ pub(crate) async fn old_tasks(
 
 static COUNT_ENDED: Statement =
     Statement::new(|_| format!("SELECT count(*) FROM a2a_tasks t WHERE ended_at < $1{NOT_OWED}"));
-static COUNT_IDLE: Statement =
-    Statement::new(|dialect| format!("SELECT count(*) {}", idle(dialect)));
+static COUNT_IDLE: Statement = Statement::new(|_| format!("SELECT count(*) {IDLE_TASKS}"));
 
 pub(crate) async fn count_old_tasks(mut db: impl Fetch, old: Old) -> Result<u64> {
     let (statement, time) = match old {
@@ -84,7 +81,7 @@ pub(crate) async fn count_old_tasks(mut db: impl Fetch, old: Old) -> Result<u64>
 
 static COUNT_OWED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT count(DISTINCT t.id) FROM a2a_deliveries d {} \
+        "SELECT count(DISTINCT t.id) FROM a2a_outbox d {} \
          WHERE d.due_ms IS NOT NULL AND t.ended_at IS NOT NULL",
         dialect.join("a2a_tasks", "t", "id = d.task_id"),
     )
@@ -95,14 +92,24 @@ pub(crate) async fn count_owed(mut db: impl Fetch) -> Result<u64> {
     Row::count(&db.fetch(COUNT_OWED.sql(), &[]).await?)
 }
 
-static DUE_FOR_TRIM: Statement = Statement::new(|_| {
-    "SELECT id FROM a2a_tasks WHERE trim_since < $1 ORDER BY trim_since LIMIT $2".into()
+static DUE_FOR_TRIM: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT id FROM a2a_tasks t WHERE trim_since < $1 AND id NOT IN (SELECT w.value FROM {}) \
+         ORDER BY trim_since LIMIT $3{}",
+        dialect.list("$2"),
+        dialect.skip_written("t"),
+    )
 });
 
-/// Tasks with change rows that were folded before `time`.
-pub(crate) async fn due_for_trim(mut db: impl Fetch, time: i64, limit: i64) -> Result<Vec<String>> {
-    let rows = db.fetch(DUE_FOR_TRIM.sql(), &[Arg::Int(time), Arg::Int(limit)]).await?;
-    rows.iter().map(|row| row.string(0)).collect()
+/// Tasks with change rows that were folded before `time`, but for those that others have locked.
+pub(crate) async fn due_for_trim(
+    mut db: impl Fetch,
+    time: i64,
+    except: &[String],
+    limit: i64,
+) -> Result<Vec<String>> {
+    let args = [Arg::Int(time), Arg::Texts(except), Arg::Int(limit)];
+    db.fetch(DUE_FOR_TRIM.sql(), &args).await?.iter().map(|row| row.string(0)).collect()
 }
 
 static LOCK_CAP: Statement = Statement::new(|dialect| {
@@ -124,7 +131,7 @@ static LOCK_EARLIEST_ENDED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT {} FROM a2a_tasks t WHERE t.ended_at IS NOT NULL{NOT_OWED} \
          ORDER BY t.ended_at LIMIT $1{}",
-        row_columns(dialect),
+        ROW_COLUMNS,
         dialect.skip_locked(),
     )
 });

@@ -1,59 +1,69 @@
-//! The rows of open turns.
+//! One run's job: reading it, and the few writes to it that leave its task alone.
+
+use std::collections::HashSet;
 
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
 use crate::model::run::{RunRow, StoredRequest};
 
-list_statements!(
-    ROW,
-    RESUMABLE,
-    UNKEPT_CHECKPOINT,
-    PARKED,
-    COUNT_PARKED,
-    OVERDUE,
-    FORGET_WAIT,
-    LOST,
-    TAKE
-);
+list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE);
 
 /// How many columns [`columns`] selects.
-const WIDTH: usize = 10;
+pub(super) const WIDTH: usize = 11;
+pub(super) const REFUSED_FOR: usize = 9;
 
-fn columns(dialect: Dialect) -> String {
+/// What [`decode`] reads, of the job `r`.
+pub(super) fn columns(dialect: Dialect) -> String {
     format!(
-        "r.agent, r.phase, r.lease_token, r.replica_id, r.accepted_at, r.accepted_version, \
-         r.attempt, r.deadline_ms - {}, r.status_time, r.checkpoint_version",
-        dialect.now_ms(),
+        "r.agent, r.state, r.replica_id, r.accepted_at, r.accepted_version, r.attempt, r.crashes, \
+         CAST(CAST(r.has_asked AS INTEGER) AS BIGINT), r.deadline_ms - {now}, \
+         {now} - r.refused_since_ms, r.checkpoint_version",
+        now = dialect.now_ms(),
     )
 }
 
-fn decode(id: &str, row: &Row) -> Result<RunRow> {
-    let phase = serde_json::from_value(row.text(1)?.into());
-    Ok(RunRow {
-        agent: row.string(0)?,
-        phase: phase.map_err(|cause| Error::corrupt(id, format_args!("its run has an {cause}")))?,
-        lease_token: row.optional_int(2)?,
-        replica_id: row.optional_int(3)?,
-        accepted_at: row.int(4)?,
-        accepted_version: row.int(5)?,
-        attempt: row.int(6)?,
-        deadline_in_ms: row.optional_int(7)?,
-        status_time: row.optional_string(8)?,
-        is_resumable: row.optional_int(9)?.is_some(),
-    })
+pub(super) fn decode(id: &str, row: &Row) -> Result<RunRow> {
+    let decode = || -> Result<RunRow> {
+        let state = serde_json::from_value(row.text(1)?.into());
+        Ok(RunRow {
+            agent: row.string(0)?,
+            state: state.map_err(|cause| Error::Invalid(cause.to_string()))?,
+            replica_id: row.optional_int(2)?,
+            accepted_at: row.int(3)?,
+            accepted_version: row.int(4)?,
+            attempt: row.int(5)?,
+            crashes: row.int(6)?,
+            has_asked: row.int(7)? != 0,
+            deadline_in_ms: row.optional_int(8)?,
+            delay_ms: None,
+            refused_for_ms: row.optional_int(REFUSED_FOR)?,
+            is_resumable: row.optional_int(10)?.is_some(),
+        })
+    };
+    decode().map_err(|cause| Error::corrupt(id, format_args!("its run's row: {cause}")))
 }
 
 static ROW: Statement = Statement::new(|dialect| {
-    format!("SELECT {} FROM a2a_runs r WHERE task_id = $1", columns(dialect))
+    format!("SELECT {} FROM a2a_jobs r WHERE task_id = $1", columns(dialect))
 });
 
 pub(crate) async fn row(mut db: impl Fetch, id: &str) -> Result<Option<RunRow>> {
     db.fetch(ROW.sql(), &[Arg::Text(id)]).await?.first().map(|row| decode(id, row)).transpose()
 }
 
-pub(crate) struct Resumable {
-    pub row: RunRow,
+static AMONG: Statement = Statement::new(|dialect| {
+    let jobs = dialect.join("a2a_jobs", "r", "task_id = w.value");
+    format!("SELECT r.task_id FROM {} {jobs}", dialect.list("$1"))
+});
+
+/// Those of the tasks that have a job.
+pub(crate) async fn among(mut db: impl Fetch, ids: &[String]) -> Result<HashSet<String>> {
+    db.fetch(AMONG.sql(), &[Arg::Texts(ids)]).await?.iter().map(|row| row.string(0)).collect()
+}
+
+/// What a run starts from when it leaves the queue.
+pub(crate) struct Saved {
     pub stored_request: StoredRequest,
     /// The agent's state. `None` until its first checkpoint.
     pub checkpoint: Option<String>,
@@ -61,42 +71,41 @@ pub(crate) struct Resumable {
     pub checkpoint_task: Option<String>,
 }
 
-static RESUMABLE: Statement = Statement::new(|dialect| {
+/// The request of the job `r`.
+pub(super) fn request(dialect: Dialect) -> &'static str {
+    dialect.pick("(SELECT request FROM a2a_job_requests WHERE task_id = r.task_id)", "r.request")
+}
+
+static SAVED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT {}, request, key_id, headers, prior, checkpoint, checkpoint_task FROM a2a_runs r{} \
-         WHERE r.task_id = $1 AND lease_token = $2 AND request IS NOT NULL",
-        columns(dialect),
-        dialect.pick(" JOIN a2a_run_requests q ON q.task_id = r.task_id", ""),
+        "SELECT {}, key_id, headers, prior, checkpoint_version, checkpoint, checkpoint_task \
+         FROM a2a_jobs r WHERE task_id = $1",
+        request(dialect),
     )
 });
 
-/// All that is stored of the resumable run that has this lease.
-pub(crate) async fn resumable(
-    mut db: impl Fetch,
-    id: &str,
-    token: i64,
-) -> Result<Option<Resumable>> {
-    let decode = |row: &Row| {
-        let stored_request = StoredRequest {
-            checkpoint_version: row.int(WIDTH - 1)?,
-            request: row.string(WIDTH)?,
-            key_id: row.optional_string(WIDTH + 1)?,
-            headers: row.optional_string(WIDTH + 2)?,
-            prior: row.optional_string(WIDTH + 3)?,
+/// `None` if there is no such job, or it has no request.
+pub(crate) async fn saved(mut db: impl Fetch, id: &str) -> Result<Option<Saved>> {
+    let rows = db.fetch(SAVED.sql(), &[Arg::Text(id)]).await?;
+    let decode = |row: &Row| -> Result<Option<Saved>> {
+        let Some(request) = row.optional_string(0)? else {
+            return Ok(None);
         };
-        let (checkpoint, checkpoint_task) =
-            (row.optional_string(WIDTH + 4)?, row.optional_string(WIDTH + 5)?);
-        Ok(Resumable { row: decode(id, row)?, stored_request, checkpoint, checkpoint_task })
+        let stored_request = StoredRequest {
+            request,
+            key_id: row.optional_string(1)?,
+            headers: row.optional_string(2)?,
+            prior: row.optional_string(3)?,
+            checkpoint_version: row.optional_int(4)?,
+        };
+        let (checkpoint, checkpoint_task) = (row.optional_string(5)?, row.optional_string(6)?);
+        Ok(Some(Saved { stored_request, checkpoint, checkpoint_task }))
     };
-    db.fetch(RESUMABLE.sql(), &[Arg::Text(id), Arg::Int(token)])
-        .await?
-        .first()
-        .map(decode)
-        .transpose()
+    rows.first().map_or(Ok(None), decode).map_err(|cause| Error::corrupt(id, cause))
 }
 
 static UNKEPT_CHECKPOINT: Statement = Statement::new(|_| {
-    "SELECT checkpoint_version FROM a2a_runs WHERE task_id = $1 AND checkpoint_task IS NULL".into()
+    "SELECT checkpoint_version FROM a2a_jobs WHERE task_id = $1 AND checkpoint_task IS NULL".into()
 });
 
 /// The version of the run's checkpoint, unless the task at that version is kept with the run.
@@ -105,128 +114,54 @@ pub(crate) async fn unkept_checkpoint(mut db: impl Fetch, id: &str) -> Result<Op
     rows.first().map_or(Ok(None), |row| row.optional_int(0))
 }
 
-/// The parked runs of the agent `$1` that the owner `$2` may see.
-fn parked_runs(dialect: Dialect) -> String {
+static DELAY: Statement = Statement::new(|dialect| {
     format!(
-        "FROM a2a_runs r {} WHERE r.agent = $1 AND r.phase = 'queued' AND r.attempt > 0 \
-         AND r.replica_id IS NULL AND t.lease_token = r.lease_token AND ($2 = '' OR t.owner = $2)",
-        dialect.join("a2a_tasks", "t", "id = r.task_id"),
-    )
-}
-
-static PARKED: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT r.task_id, r.lease_token {} ORDER BY r.accepted_at LIMIT $3",
-        parked_runs(dialect)
+        "UPDATE a2a_jobs SET run_at_ms = {now} + $2, \
+         refused_since_ms = coalesce(refused_since_ms, {now}) WHERE task_id = $1",
+        now = dialect.now_ms(),
     )
 });
 
-/// The task's id and the token of an agent's parked runs, in the order of their messages.
-pub(crate) async fn parked(
-    mut db: impl Fetch,
-    agent: &str,
-    owner: Option<&str>,
-    limit: i64,
-) -> Result<Vec<(String, i64)>> {
-    let args = [Arg::Text(agent), Arg::Text(owner.unwrap_or_default()), Arg::Int(limit)];
-    let rows = db.fetch(PARKED.sql(), &args).await?;
-    rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
+/// Keeps a queued job, which the caller has locked, from being claimed for a while.
+pub(crate) async fn delay(mut db: impl Fetch, id: &str, delay_ms: i64) -> Result<()> {
+    db.fetch(DELAY.sql(), &[Arg::Text(id), Arg::Int(delay_ms)]).await.map(drop)
 }
 
-static COUNT_PARKED: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT count(*) FROM (SELECT 1 {} AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $4) q",
-        parked_runs(dialect),
-        dialect.list("$3"),
-    )
-});
-
-/// Counts as far as `limit`, and leaves out the tasks in `except`.
-pub(crate) async fn count_parked(
-    mut db: impl Fetch,
-    agent: &str,
-    owner: Option<&str>,
-    except: &[String],
-    limit: i64,
-) -> Result<u64> {
-    let owner = Arg::Text(owner.unwrap_or_default());
-    let args = [Arg::Text(agent), owner, Arg::Texts(except), Arg::Int(limit)];
-    Row::count(&db.fetch(COUNT_PARKED.sql(), &args).await?)
-}
-
-static OVERDUE: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT {}, r.task_id FROM a2a_runs r {} WHERE r.agent = $1 AND r.deadline_ms <= {} \
-         AND r.replica_id IS NULL AND ($2 = '' OR t.owner = $2) ORDER BY r.deadline_ms LIMIT $3",
-        columns(dialect),
-        dialect.join("a2a_tasks", "t", "id = r.task_id"),
-        dialect.start_ms(),
-    )
-});
-
-/// An agent's waits and parked runs that are past their deadline, with their tasks' ids.
-pub(crate) async fn overdue(
-    mut db: impl Fetch,
-    agent: &str,
-    owner: Option<&str>,
-    limit: i64,
-) -> Result<Vec<(String, RunRow)>> {
-    let args = [Arg::Text(agent), Arg::Text(owner.unwrap_or_default()), Arg::Int(limit)];
-    let rows = db.fetch(OVERDUE.sql(), &args).await?;
-    rows.iter().map(|row| Ok((row.string(WIDTH)?, decode(row.text(WIDTH)?, row)?))).collect()
-}
-
-static FORGET_WAIT: Statement = Statement::new(|_| {
-    "DELETE FROM a2a_runs WHERE task_id = $1 AND lease_token IS NULL AND accepted_version = $2"
-        .into()
-});
-
-/// Removes a wait that its task has left behind.
-pub(crate) async fn forget_wait(mut db: impl Fetch, id: &str, wait: &RunRow) -> Result<()> {
-    db.fetch(FORGET_WAIT.sql(), &[Arg::Text(id), Arg::Int(wait.accepted_version)]).await.map(drop)
-}
-
-static LOST: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT r.task_id, r.lease_token FROM a2a_runs r {} \
-         WHERE r.agent = $1 AND r.phase IN ('queued', 'running', 'asked') AND r.attempt > 0 \
-         AND ($2 = '' OR t.owner = $2) \
-         AND t.lease_token IS DISTINCT FROM r.lease_token AND NOT EXISTS (SELECT 1 FROM \
-         a2a_replicas h WHERE h.id = r.replica_id AND h.id <> $3 AND h.expires_ms >= {}) LIMIT $4",
-        dialect.join("a2a_tasks", "t", "id = r.task_id"),
-        dialect.now_ms(),
-    )
-});
-
-/// The task's id and the token of each of an agent's runs that has lost its lease, and whose
-/// replica is `own_replica` or has gone quiet.
-pub(crate) async fn lost(
-    mut db: impl Fetch,
-    agent: &str,
-    owner: Option<&str>,
-    own_replica: i64,
-    limit: i64,
-) -> Result<Vec<(String, i64)>> {
-    let owner = Arg::Text(owner.unwrap_or_default());
-    let args = [Arg::Text(agent), owner, Arg::Int(own_replica), Arg::Int(limit)];
-    let rows = db.fetch(LOST.sql(), &args).await?;
-    rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
-}
-
+// Here and below, `|| ''` keeps Postgres from choosing the index of all stopped jobs over the key.
 static TAKE: Statement = Statement::new(|_| {
-    "DELETE FROM a2a_runs WHERE task_id = $1 AND lease_token = $2 AND NOT EXISTS \
-     (SELECT 1 FROM a2a_tasks WHERE id = $1 AND lease_token = $2) RETURNING cancel"
+    "DELETE FROM a2a_jobs WHERE task_id = $1 AND state || '' = 'stopped' AND agent = $2 \
+     AND coalesce(replica_id, $3) = $3 RETURNING cancel, checkpoint, attempt"
         .into()
 });
 
-/// What was left of a run that had lost its lease.
+/// What was left of a stopped job.
 pub(crate) struct Taken {
     /// The metadata of the request that canceled it, as JSON.
     pub cancel_metadata: Option<String>,
+    pub checkpoint: Option<String>,
+    pub attempt: i64,
 }
 
-/// Removes the row of a run that has lost its lease. Only one caller gets it.
-pub(crate) async fn take(mut db: impl Fetch, id: &str, token: i64) -> Result<Option<Taken>> {
-    let rows = db.fetch(TAKE.sql(), &[Arg::Text(id), Arg::Int(token)]).await?;
-    rows.first().map(|row| Ok(Taken { cancel_metadata: row.optional_string(0)? })).transpose()
+/// Deletes a stopped job of this agent, unless another replica holds it. Only one caller gets it.
+pub(crate) async fn take(
+    mut db: impl Fetch,
+    id: &str,
+    agent: &str,
+    replica_id: i64,
+) -> Result<Option<Taken>> {
+    let decode = |row: &Row| {
+        let (cancel_metadata, checkpoint) = (row.optional_string(0)?, row.optional_string(1)?);
+        Ok(Taken { cancel_metadata, checkpoint, attempt: row.int(2)? })
+    };
+    let args = [Arg::Text(id), Arg::Text(agent), Arg::Int(replica_id)];
+    db.fetch(TAKE.sql(), &args).await?.first().map(decode).transpose()
+}
+
+static RELEASE: Statement = Statement::new(|_| {
+    "UPDATE a2a_jobs SET replica_id = NULL WHERE task_id = $1 AND state || '' = 'stopped'".into()
+});
+
+/// Lets any replica of its agent take a stopped job.
+pub(crate) async fn release(mut db: impl Fetch, id: &str) -> Result<()> {
+    db.fetch(RELEASE.sql(), &[Arg::Text(id)]).await.map(drop)
 }

@@ -2,30 +2,24 @@
 
 use std::collections::HashMap;
 
-use crate::db::sql::{Statement, list_statements};
+use crate::db::sql::{LOCK_CLASS, Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
 use crate::model::row::TaskRow;
 use crate::model::state::state_named;
 
-list_statements!(ROWS, LOCK, BECOME_WRITER, REVISIONS, COUNTS, FORGET_EMPTY_COUNTS);
+list_statements!(ROWS, LOCK, LOCK_FREE, BECOME_WRITER, REVISIONS, COUNTS, FORGET_EMPTY_COUNTS);
 
-/// How many columns [`row_columns`] selects.
-pub(super) const ROW_WIDTH: usize = 24;
+/// How many columns [`ROW_COLUMNS`] selects.
+pub(super) const ROW_WIDTH: usize = 23;
 
 /// What [`decode_row`] reads, of the task `t`.
-pub(super) fn row_columns(dialect: Dialect) -> String {
-    format!(
-        "t.id, t.owner, t.context_id, t.state, t.status_time, t.version, t.write_id, t.revision, \
-         t.created_at, t.updated_at, t.ended_at, t.size, t.status_size, t.message_count, \
-         t.artifact_count, t.folded_version, t.listed_version, t.pending_size, t.events_from, \
-         t.trim_version, t.trim_since, t.shard, t.lease_token, \
-         CASE WHEN t.lease_token IS NOT NULL THEN t.lease_expires_ms - {} END",
-        dialect.now_ms(),
-    )
-}
+pub(super) const ROW_COLUMNS: &str = "t.id, t.owner, t.context_id, t.state, t.status_time, t.version, t.write_id, t.revision, \
+     t.created_at, t.updated_at, t.ended_at, t.size, t.status_size, t.message_count, \
+     t.artifact_count, t.folded_version, t.listed_version, t.pending_size, t.events_from, \
+     t.trim_version, t.trim_since, t.shard, t.lease_token";
 
-/// `first` is where the [`row_columns`] start.
+/// `first` is where the [`ROW_COLUMNS`] start.
 pub(super) fn decode_row(row: &Row, first: usize) -> Result<TaskRow> {
     let id = row.text(first)?;
     let decode = || -> Result<TaskRow> {
@@ -55,7 +49,6 @@ pub(super) fn decode_row(row: &Row, first: usize) -> Result<TaskRow> {
             trim_since: row.optional_int(first + 20)?,
             shard: row.int(first + 21)?,
             lease_token: row.optional_int(first + 22)?,
-            lease_expired: row.optional_int(first + 23)?.is_some_and(|ms_left| ms_left < 0),
         })
     };
     decode().map_err(|cause| Error::corrupt(id, cause))
@@ -66,30 +59,46 @@ pub(super) fn listed_tasks(dialect: Dialect) -> String {
     format!("{} {}", dialect.list("$1"), dialect.join("a2a_tasks", "t", "id = w.value"))
 }
 
-static ROWS: Statement = Statement::new(|dialect| {
-    format!("SELECT {} FROM a2a_tasks t WHERE t.id = $1", row_columns(dialect))
-});
+static ROWS: Statement =
+    Statement::new(|_| format!("SELECT {} FROM a2a_tasks t WHERE t.id = $1", ROW_COLUMNS));
 
 pub(crate) async fn row(mut db: impl Fetch, id: &str) -> Result<Option<TaskRow>> {
     let rows = db.fetch(ROWS.sql(), &[Arg::Text(id)]).await?;
     rows.first().map(|row| decode_row(row, 0)).transpose()
 }
 
-static LOCK: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT {} FROM a2a_tasks t WHERE t.id {}",
-        row_columns(dialect),
-        dialect.pick("IN (SELECT value FROM json_each($1))", "= ANY ($1) ORDER BY t.id FOR UPDATE"),
-    )
-});
+fn lock_sql(dialect: Dialect, if_locked: &str) -> String {
+    let postgres = format!("= ANY ($1) ORDER BY t.id FOR NO KEY UPDATE{if_locked}");
+    let ids = dialect.pick("IN (SELECT value FROM json_each($1))", &postgres);
+    format!("SELECT {} FROM a2a_tasks t WHERE t.id {ids}", ROW_COLUMNS)
+}
 
-/// Locks the rows in id order. A damaged row is an error in its own place, and fails no other.
-pub(crate) async fn lock(
+static LOCK: Statement = Statement::new(|dialect| lock_sql(dialect, ""));
+static LOCK_FREE: Statement = Statement::new(|dialect| lock_sql(dialect, " SKIP LOCKED"));
+
+/// Rows by id. A damaged row is an error in its own place, and fails no other.
+pub(crate) type LockedRows = HashMap<String, Result<TaskRow>>;
+
+fn by_id(rows: Vec<Row>) -> Result<LockedRows> {
+    rows.iter().map(|row| Ok((row.string(0)?, decode_row(row, 0)))).collect()
+}
+
+/// Locks the rows in id order.
+pub(crate) async fn lock(mut db: impl Fetch, ids: &[String]) -> Result<LockedRows> {
+    by_id(db.fetch(LOCK.sql(), &[Arg::Texts(ids)]).await?)
+}
+
+/// As [`lock`], but waits for none. Also returns the ids of those that others have locked.
+pub(crate) async fn lock_free(
     mut db: impl Fetch,
     ids: &[String],
-) -> Result<HashMap<String, Result<TaskRow>>> {
-    let rows = db.fetch(LOCK.sql(), &[Arg::Texts(ids)]).await?;
-    rows.iter().map(|row| Ok((row.string(0)?, decode_row(row, 0)))).collect()
+) -> Result<(LockedRows, Vec<String>)> {
+    let rows = by_id(db.fetch(LOCK_FREE.sql(), &[Arg::Texts(ids)]).await?)?;
+    let mut missing = Vec::from_iter(ids.iter().filter(|id| !rows.contains_key(*id)).cloned());
+    if !missing.is_empty() {
+        missing = revisions(db, &missing).await?.into_keys().collect();
+    }
+    Ok((rows, missing))
 }
 
 static BECOME_WRITER: Statement = Statement::new(|dialect| {
@@ -148,14 +157,20 @@ pub(crate) async fn counts(mut db: impl Fetch) -> Result<HashMap<String, i64>> {
 }
 
 static FORGET_EMPTY_COUNTS: Statement = Statement::new(|dialect| {
+    let is_free = format!(
+        " AND CASE WHEN owner = $1 THEN pg_try_advisory_xact_lock({}, shard::integer) END FOR UPDATE",
+        LOCK_CLASS + 2,
+    );
     format!(
-        "DELETE FROM a2a_task_counts WHERE owner = $1 AND (state, shard) IN \
-         (SELECT state, shard FROM a2a_task_counts WHERE owner = $1 AND tasks = 0{})",
-        dialect.skip_locked(),
+        "DELETE FROM a2a_task_counts WHERE owner = $1 AND (state, shard) IN (\
+         SELECT state, shard FROM (SELECT state, shard, sum(tasks) OVER (PARTITION BY state) AS total \
+         FROM (SELECT * FROM a2a_task_counts WHERE owner = $1{}) held) summed WHERE total = 0)",
+        dialect.pick("", &is_free),
     )
 });
 
-/// Removes the counts that hold an owner's name and no task.
+/// Removes the counts that hold an owner's name and add up to no task. On Postgres it first takes each
+/// shard's lock, as every writer of counts does.
 pub(crate) async fn forget_empty_counts(mut db: impl Fetch, owner: &str) -> Result<()> {
     db.fetch(FORGET_EMPTY_COUNTS.sql(), &[Arg::Text(owner)]).await.map(drop)
 }

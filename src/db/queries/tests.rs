@@ -30,7 +30,8 @@ fn statements() -> impl Iterator<Item = (String, &'static Statement)> {
         ("deliveries", deliveries::STATEMENTS),
         ("import", import::STATEMENTS),
         ("integrity", integrity::STATEMENTS),
-        ("leases", leases::STATEMENTS),
+        ("heartbeats", heartbeats::STATEMENTS),
+        ("job_search", job_search::STATEMENTS),
         ("log", log::STATEMENTS),
         ("push", push::STATEMENTS),
         ("receipts", receipts::STATEMENTS),
@@ -155,8 +156,7 @@ async fn sqlx_data_describes_sqlite() {
 #[ignore = "needs Postgres: run scripts/test"]
 async fn sqlx_data_describes_postgres() {
     let mut schema = Schema::new().await;
-    let apply = [("Apply", postgres::apply::APPLY), ("Apply2", postgres::apply::APPLY_2)];
-    let apply = apply.map(|(name, sql)| (name.to_owned(), sql.to_owned())).into();
+    let apply = vec![("Apply".to_owned(), postgres::apply::APPLY.to_owned())];
     let described =
         describe::<sqlx::Postgres>(&mut schema.connection, Dialect::Postgres, apply).await;
     schema.remove().await;
@@ -277,10 +277,11 @@ async fn a_narrow_stream_chooses_its_tasks_by_index() {
 const POPULATE: &str = "
     WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 20000)
     INSERT INTO a2a_tasks (id, owner, context_id, state, status_time, version, write_id, revision,
-        created_at, updated_at, size, status_size, folded_version, listed_version, pending_size, shard)
+        created_at, updated_at, size, status_size, folded_version, listed_version, pending_size, shard,
+        lease_expires_ms)
     SELECT 'task-' || n, 'owner-' || (n % 7), 'context-' || (n % 2000),
         CASE WHEN n % 10 = 0 THEN 'working' ELSE 'completed' END, CAST(n + 10000 AS TEXT),
-        1, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0 FROM numbers;
+        1, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0, 9223372036854775807 FROM numbers;
     INSERT INTO a2a_task_bodies (task_id, status) SELECT id, '' FROM a2a_tasks;
     INSERT INTO a2a_task_changes (task_id, version, write_id) SELECT id, 1, 0 FROM a2a_tasks;
     INSERT INTO a2a_task_labels SELECT id, 'adapterId', 'adapter-' || substr(id, 8) FROM a2a_tasks;
@@ -402,7 +403,7 @@ async fn a_write_planned_against_the_cache_goes_by_key_on_postgres() {
     related.run = Some(RunEdit::Delete);
 
     let mut schema = Schema::new().await;
-    let analyze = "ANALYZE a2a_tasks, a2a_task_bodies, a2a_task_changes, a2a_task_labels, a2a_runs";
+    let analyze = "ANALYZE a2a_tasks, a2a_task_bodies, a2a_task_changes, a2a_task_labels, a2a_jobs";
     schema.run(analyze.into()).await;
     let apply_all = async |connection: &mut sqlx::PgConnection| {
         for mutation in &mutations {
@@ -412,8 +413,8 @@ async fn a_write_planned_against_the_cache_goes_by_key_on_postgres() {
     for _ in 0..8 {
         apply_all(&mut schema.connection).await;
     }
-    let runs = "INSERT INTO a2a_runs (task_id, agent, phase, accepted_at, accepted_version, attempt) \
-                SELECT id, '', 'waiting', 0, 1, 1 FROM a2a_tasks";
+    let runs = "INSERT INTO a2a_jobs (task_id, agent, state, accepted_at, accepted_version, attempt) \
+                SELECT id, '', 'awaiting-input', 0, 1, 1 FROM a2a_tasks";
     schema.run(format!("BEGIN; {} {runs}", POPULATE.split("ANALYZE").next().unwrap())).await;
     let before = rows_read(&mut schema.connection).await;
     apply_all(&mut schema.connection).await;

@@ -37,6 +37,25 @@ impl Dialect {
         self.pick("", " FOR UPDATE SKIP LOCKED")
     }
 
+    /// As [`Self::skip_locked`], for rows that will be updated and not deleted. That also works for a
+    /// row that a foreign key of the application's has locked.
+    pub(in crate::db) fn skip_written(self, alias: &str) -> String {
+        self.pick(String::new(), format!(" FOR NO KEY UPDATE OF {alias} SKIP LOCKED"))
+    }
+
+    /// Joins the task `t` of each row `r`, if the owner `$1` may see it. It locks that task, and passes
+    /// over one that others have locked.
+    pub(in crate::db) fn join_free_task(self) -> String {
+        let on = "t.id = r.task_id AND ($1 = '' OR t.owner = $1)";
+        match self {
+            Self::Sqlite => format!("CROSS JOIN a2a_tasks t ON {on}"),
+            Self::Postgres => format!(
+                "CROSS JOIN LATERAL (SELECT * FROM a2a_tasks t WHERE {on}{}) t",
+                self.skip_written("t"),
+            ),
+        }
+    }
+
     /// A list parameter as the table `w`, with the column `value`.
     pub(in crate::db) fn list(self, parameter: &str) -> String {
         match self {

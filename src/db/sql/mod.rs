@@ -12,7 +12,8 @@ use super::Dialect;
 /// The channel on which replicas tell each other that tasks have changed.
 pub(super) const CHANNEL: &str = "a2a_tasks";
 
-/// The first key of our Postgres advisory locks: "a2as" in ASCII.
+/// The first key of our Postgres advisory locks: "a2as" in ASCII. One more is a health check's, and
+/// two more a shard of the counts', here and in the migrations.
 pub(super) const LOCK_CLASS: i32 = 1_630_691_699;
 
 #[derive(Clone, Copy)]

@@ -50,7 +50,7 @@ steps! {
     DropRequest,
     AddRequest,
     UpdateRun,
-    CancelRun,
+    CloseRun,
     DeleteRun,
     PruneDeliveries,
     AddDeliveries,
@@ -103,16 +103,16 @@ impl WriteStatement {
         let values = |columns: &str| format!(":{}", columns.replace(", ", ", :"));
         let update = |columns: &str| {
             format!(
-                "UPDATE a2a_tasks SET ({columns}) = ({}), lease_expires_ms = CASE \
-                 WHEN :lease_token IS NOT NULL THEN coalesce({now} + :lease_ms, lease_expires_ms) \
-                 END WHERE id = :id AND revision = :was_revision",
+                "UPDATE a2a_tasks SET ({columns}) = ({}) WHERE id = :id AND revision = :was_revision",
                 values(columns)
             )
         };
         match self {
+            // The unused column's value shows the migration's trigger that this is no old server.
             Self::Insert => format!(
                 "INSERT INTO a2a_tasks (id, shard, lease_expires_ms, {all}) \
-                 VALUES (:id, :shard, {now} + :lease_ms, {}) ON CONFLICT (id) DO NOTHING",
+                 VALUES (:id, :shard, {}, {}) ON CONFLICT (id) DO NOTHING",
+                i64::MAX,
                 values(&all)
             ),
             Self::Update => update(&all),
@@ -164,50 +164,58 @@ impl WriteStatement {
                  FROM json_each(:push) WHERE {APPLIED}"
             ),
             Self::PutRun => {
-                const COLUMNS: &str = "agent, phase, lease_token, replica_id, accepted_at, \
-                    accepted_version, attempt, status_time, checkpoint_version, key_id, headers, \
-                    prior";
+                const COLUMNS: &str = "agent, state, replica_id, accepted_at, accepted_version, \
+                    attempt, crashes, has_asked, checkpoint_version, cancel, key_id, headers, \
+                    prior, checkpoint, checkpoint_task";
                 format!(
-                    "INSERT OR REPLACE INTO a2a_runs (task_id, deadline_ms, {COLUMNS}) \
-                     SELECT :id, {now} + (run ->> 'deadline_in_ms'), run ->> '{}' \
+                    "INSERT OR REPLACE INTO a2a_jobs (task_id, deadline_ms, {COLUMNS}) SELECT :id, \
+                     coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), run ->> '{}' \
                      FROM (SELECT :run AS run) WHERE {APPLIED}",
                     COLUMNS.replace(", ", "', run ->> '"),
                 )
             }
             Self::DropRequest => {
-                format!("DELETE FROM a2a_run_requests WHERE task_id = :id AND {APPLIED}")
+                format!("DELETE FROM a2a_job_requests WHERE task_id = :id AND {APPLIED}")
             }
             Self::AddRequest => format!(
-                "INSERT INTO a2a_run_requests (task_id, request) \
-                 SELECT :id, :run ->> 'request' WHERE {APPLIED}"
+                "INSERT INTO a2a_job_requests (task_id, request) \
+                 SELECT :id, :request WHERE {APPLIED}"
             ),
             Self::UpdateRun => format!(
-                "UPDATE a2a_runs SET phase = run ->> 'phase', lease_token = run ->> 'lease_token', \
-                 replica_id = run ->> 'replica_id', attempt = run ->> 'attempt', \
+                "UPDATE a2a_jobs SET state = run ->> 'state', replica_id = run ->> 'replica_id', \
+                 attempt = run ->> 'attempt', crashes = run ->> 'crashes', \
+                 has_asked = run ->> 'has_asked', \
                  deadline_ms = coalesce(deadline_ms, {now} + (run ->> 'deadline_in_ms')), \
+                 run_at_ms = {now} + (run ->> 'delay_ms'), \
+                 refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \
+                 THEN coalesce(refused_since_ms, {now}) END, \
                  checkpoint_version = coalesce(run ->> 'checkpoint_version', checkpoint_version), \
                  checkpoint = coalesce(run ->> 'checkpoint', checkpoint), \
                  checkpoint_task = CASE WHEN run ->> 'checkpoint_version' IS NULL \
                  THEN coalesce(run ->> 'checkpoint_task', checkpoint_task) END \
                  FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
             ),
-            Self::CancelRun => format!(
-                "UPDATE a2a_runs SET cancel = :run ->> 'metadata', deadline_ms = NULL, \
-                 headers = NULL, checkpoint = NULL, checkpoint_task = NULL \
-                 WHERE task_id = :id AND {APPLIED}"
+            Self::CloseRun => format!(
+                "UPDATE a2a_jobs SET state = run ->> 'state', cancel = run ->> 'cancel', \
+                 deadline_ms = {now} + (run ->> 'deadline_in_ms'), \
+                 replica_id = CASE run ->> 'state' WHEN 'stopped' THEN coalesce(replica_id, \
+                 CASE agent WHEN run ->> 'agent' THEN run ->> 'replica_id' END) END, \
+                 has_asked = 0, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL, \
+                 headers = NULL, prior = NULL, checkpoint_task = NULL \
+                 FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
             ),
-            Self::DeleteRun => format!("DELETE FROM a2a_runs WHERE task_id = :id AND {APPLIED}"),
+            Self::DeleteRun => format!("DELETE FROM a2a_jobs WHERE task_id = :id AND {APPLIED}"),
             Self::PruneDeliveries => format!(
-                "DELETE FROM a2a_deliveries WHERE task_id = :id AND {APPLIED} \
+                "DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED} \
                  AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = :id)"
             ),
             Self::AddDeliveries => format!(
-                "INSERT INTO a2a_deliveries (task_id, config_id, agent, sent_version, \
+                "INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, \
                  sent_write_id) SELECT task_id, config_id, :agent, :sent_version, :sent_write_id \
                  FROM a2a_push_configs WHERE task_id = :id AND {APPLIED} ON CONFLICT DO NOTHING"
             ),
             Self::WakeDeliveries => format!(
-                "UPDATE a2a_deliveries SET agent = coalesce(:agent, agent), \
+                "UPDATE a2a_outbox SET agent = coalesce(:agent, agent), \
                  due_ms = coalesce(due_ms, {now}), owed_since_ms = coalesce(owed_since_ms, {now}), \
                  tries = iif(due_ms IS NULL, 0, tries) WHERE task_id = :id AND {APPLIED}"
             ),
@@ -273,7 +281,6 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "trim_since" => call.bind(row.trim_since),
         "shard" => call.bind(row.shard),
         "lease_token" => call.bind(row.lease_token),
-        "lease_ms" => call.bind(related.lease_ms),
         "was_revision" => call.bind(mutation.before().map(|before| before.revision)),
         "trim_through" => call.bind(mutation.trim_through()),
         "body_status" => call.bind(of_body(0)),
@@ -298,6 +305,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         }
         "labels" => call.bind(json(&related.labels)?),
         "run" => call.bind(json(&related.run)?),
+        "request" => call.bind(related.run.as_ref().and_then(RunEdit::request)),
         "agent" => call.bind(deliveries.and_then(|edit| edit.agent.as_deref())),
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
@@ -351,17 +359,14 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::TrimTimeline, timeline && exists),
         (
             WriteStatement::DropRequest,
-            exists && matches!(run, Some(RunEdit::Put { .. } | RunEdit::Cancel { .. })),
+            exists && matches!(run, Some(RunEdit::Put { .. } | RunEdit::Close { .. })),
         ),
-        (
-            WriteStatement::AddRequest,
-            matches!(run, Some(RunEdit::Put { stored_request: Some(_), .. })),
-        ),
+        (WriteStatement::AddRequest, run.and_then(RunEdit::request).is_some()),
     ];
     let run = run.map(|edit| match edit {
         RunEdit::Put { .. } => WriteStatement::PutRun,
         RunEdit::Update { .. } => WriteStatement::UpdateRun,
-        RunEdit::Cancel { .. } => WriteStatement::CancelRun,
+        RunEdit::Close { .. } => WriteStatement::CloseRun,
         RunEdit::Delete => WriteStatement::DeleteRun,
     });
     steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run)

@@ -4,7 +4,7 @@ pub(super) mod apply;
 mod file;
 mod reserve;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -149,8 +149,7 @@ impl Driver for Sqlite {
         // In memory there is no log, so a reader and the writer would only block each other.
         let size = if matches!(self, Self::Memory(..)) { 1 } else { max_connections };
         let writers = usize::from(size > 1);
-        // The store's own writer is never held for long, and a second would only wait for its lock.
-        let has_reserved = matches!(self, Self::Pool(_));
+        let has_reserved = !matches!(self, Self::Memory(..));
         PoolSize { readers: size - writers, writers, lanes: 1, has_reserved }
     }
 
@@ -166,6 +165,26 @@ impl Driver for Sqlite {
             opened => opened?,
         };
         Ok(Box::new(FileConnection { held, reserve }))
+    }
+
+    async fn connect_apart(&self) -> Result<Box<dyn Connection>> {
+        let Self::Pool(_) = self else {
+            return self.connect().await;
+        };
+        let mut held = self.open_connection().await?;
+        // A database in memory may exist only in this connection.
+        if super::queries::catalog::identity(held.get()).await?.is_some_and(|file| !file.is_empty())
+        {
+            held = held.into_own();
+        }
+        Ok(Box::new(FileConnection { held, reserve: None }))
+    }
+
+    fn lock_folder(&self) -> Option<PathBuf> {
+        // Every process must find the same folder, however it spells the file's name.
+        let file = Path::new(&self.location().name).canonicalize().ok();
+        file.filter(|_| !matches!(self, Self::Memory(..)))
+            .map(|it| file::with_suffix(&it, "-replicas"))
     }
 
     async fn close(&self) {
@@ -188,7 +207,7 @@ impl Connection for FileConnection {
         Fetch::fetch(self.held.get(), sql, args).await
     }
 
-    async fn begin(&mut self, kind: Begin, _: Duration) -> Result<()> {
+    async fn begin(&mut self, kind: Begin, _: Scope) -> Result<()> {
         match kind {
             Begin::Write => retry_while_busy!(self.execute("BEGIN IMMEDIATE").await),
             Begin::Snapshot => self.execute("BEGIN").await,
@@ -280,15 +299,6 @@ impl Connection for FileConnection {
 
     fn is_borrowed(&self) -> bool {
         self.held.is_borrowed()
-    }
-
-    async fn keep(mut self: Box<Self>) -> Result<Box<dyn Connection>> {
-        // A database in memory may exist only in this connection.
-        let file = super::queries::catalog::identity(self.held.get()).await?;
-        Ok(match file.is_some_and(|file| !file.is_empty()) {
-            true => Box::new(Self { held: self.held.into_own(), ..*self }),
-            false => self,
-        })
     }
 
     async fn close(self: Box<Self>) {

@@ -5,6 +5,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::queued::{QueuedWrite, Stage};
 use super::{capacity, under_lock};
@@ -25,8 +26,9 @@ pub(super) async fn commit(
     writes: &mut [QueuedWrite],
     rules: Rules,
     attempt_timeout: &AttemptTimeout,
+    lock_wait: Duration,
 ) -> Result<Vec<String>> {
-    let mut session = db.writer().await?.with_timeout(attempt_timeout);
+    let mut session = db.writer().await?.with_timeout(attempt_timeout).with_lock_wait(lock_wait);
     if writes.iter().all(|queued| queued.plan().is_some()) {
         session.check_if_idle().await?;
         send(&mut session, writes, &[]).await?;
@@ -51,12 +53,18 @@ async fn commit_locked(
         retention::lock_cap(&mut *session).await?;
     }
     let ids: Vec<_> = writes.iter().map(|queued| queued.write.id.clone()).collect();
-    let mut rows = tasks::lock(&mut *session, &ids).await?;
+    let (mut rows, blocked) = match writes.iter().any(|queued| queued.has_met_lock) {
+        true => tasks::lock_free(&mut *session, &ids).await?,
+        false => (tasks::lock(&mut *session, &ids).await?, Vec::new()),
+    };
 
     let mut bytes = 0;
     for queued in writes.iter_mut() {
         let earlier = mem::take(&mut queued.stage);
-        if bytes >= BATCH_BYTES {
+        if blocked.contains(&queued.write.id) {
+            queued.step_aside();
+            continue;
+        } else if bytes >= BATCH_BYTES {
             continue;
         }
         let decided = match rows.remove(&queued.write.id).transpose() {

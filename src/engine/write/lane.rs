@@ -3,8 +3,10 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::mem;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
@@ -20,6 +22,13 @@ use crate::model::plan::Rules;
 
 const BATCH_WRITES: usize = 256;
 
+/// Another process's commit holds its rows for a moment, and waiting for those keeps writes in turn.
+/// So a batch waits for a few times what this lane's last commit took, within these bounds.
+const LOCK_WAITS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(1);
+
+/// A write that has met a lock will most likely meet it again, and the lane must not wait with it.
+const SECOND_LOCK_WAIT: Duration = Duration::from_millis(5);
+
 pub(super) struct Lane {
     shared: Arc<WriteContext>,
     rules: Rules,
@@ -27,6 +36,7 @@ pub(super) struct Lane {
     waiting: VecDeque<QueuedWrite>,
     backoff: Backoff,
     attempt_timeout: AttemptTimeout,
+    last_commit_took: Duration,
 }
 
 impl Lane {
@@ -38,6 +48,7 @@ impl Lane {
             waiting: VecDeque::new(),
             backoff: Backoff::default(),
             attempt_timeout,
+            last_commit_took: Duration::ZERO,
         }
     }
 
@@ -102,8 +113,13 @@ impl Lane {
 
     async fn commit(&mut self, mut writes: Vec<QueuedWrite>) {
         let (db, started) = (&self.shared.db, Instant::now());
-        match batch::commit(db, &mut writes, self.rules, &self.attempt_timeout).await {
+        let lock_wait = match writes.iter().all(|queued| queued.has_met_lock) {
+            true => SECOND_LOCK_WAIT,
+            false => (4 * self.last_commit_took).clamp(*LOCK_WAITS.start(), *LOCK_WAITS.end()),
+        };
+        match batch::commit(db, &mut writes, self.rules, &self.attempt_timeout, lock_wait).await {
             Ok(evicted) => {
+                self.last_commit_took = started.elapsed();
                 (self.backoff, self.attempt_timeout) =
                     (Backoff::default(), AttemptTimeout::new(&db.settings));
                 evicted.iter().for_each(|id| self.shared.feed.changed(id, None, None));
@@ -157,7 +173,7 @@ impl Lane {
         let (Some(fault), Some(cause)) = (error.fault(), error.cause()) else {
             return writes.into_iter().for_each(|queued| queued.finish(Err(Error::Closed)));
         };
-        let remedy = remedy(fault, writes.len());
+        let remedy = remedy(fault, writes.len(), writes.iter().any(|queued| queued.has_met_lock));
         if remedy == Remedy::GiveUp {
             return writes.remove(0).finish(Err(error));
         }
@@ -172,7 +188,8 @@ impl Lane {
                 queued.in_doubt = Some(plan);
             }
             queued.start_over(Some(cause));
-            if remedy != Remedy::PauseLane {
+            queued.has_met_lock |= fault == Fault::Locked;
+            if matches!(remedy, Remedy::SplitBatch | Remedy::DelayWrite) {
                 queued.company = Company::Alone;
             }
             if remedy == Remedy::DelayWrite {
@@ -197,17 +214,20 @@ impl Lane {
 enum Remedy {
     /// The whole database is in trouble, so the lane waits and then tries the same batch.
     PauseLane,
+    /// Some row is locked. The batch is tried again at once, without the writes whose task that is.
+    SkipLocked,
     /// One of the writes is the cause, so each is tried alone.
     SplitBatch,
-    /// This write's row is locked, or there is no room for it. It waits, while other tasks' writes go on.
+    /// One of this write's rows is locked, or there is no room for it. It waits, while other tasks' writes go on.
     DelayWrite,
     /// This write would fail in the same way again, so its caller gets the error.
     GiveUp,
 }
 
-fn remedy(fault: Fault, writes: usize) -> Remedy {
+fn remedy(fault: Fault, writes: usize, has_skipped_locks: bool) -> Remedy {
     match (fault, writes) {
         (Fault::Lost | Fault::Standby | Fault::Busy, _) => Remedy::PauseLane,
+        (Fault::Locked, _) if !has_skipped_locks => Remedy::SkipLocked,
         (Fault::Locked | Fault::Exhausted, 1) => Remedy::DelayWrite,
         (Fault::Refused, 1) => Remedy::GiveUp,
         (Fault::Locked | Fault::Exhausted | Fault::Refused, _) => Remedy::SplitBatch,
@@ -229,7 +249,9 @@ mod tests {
             (Fault::Exhausted, DelayWrite, SplitBatch),
             (Fault::Refused, GiveUp, SplitBatch),
         ] {
-            assert_eq!((remedy(fault, 1), remedy(fault, 2)), (alone, in_a_batch), "{fault:?}");
+            let remedies = (remedy(fault, 1, true), remedy(fault, 2, true));
+            assert_eq!(remedies, (alone, in_a_batch), "{fault:?}");
         }
+        assert_eq!(remedy(Fault::Locked, 2, false), SkipLocked);
     }
 }

@@ -12,7 +12,7 @@
 //! queued          one write in a lane
 //! cache           the last written state of each open task
 //! capacity        enforces the cap on the number of tasks
-//! in_transaction  writes on the application's connection, without a lane
+//! in_transaction  writes in the caller's own transaction, without a lane
 //! ```
 
 mod batch;
@@ -43,8 +43,8 @@ use crate::model::plan::{Plan, PlanError, Rules};
 use crate::model::write::{Op, Outcome, TaskView, Write};
 use crate::options::StoreOptions;
 
-/// On Postgres, each count of tasks is spread over this many rows, so that two commits rarely wait
-/// for the same one.
+/// On Postgres, each count of tasks is spread over this many rows, so that two commits rarely want
+/// the same one.
 const COUNT_SHARDS: i64 = 16;
 
 /// The size of the write queue is counted in units of this many bytes. Each write takes at least one.
@@ -183,12 +183,6 @@ impl Writer {
             let Counters { cache_hits, cache_misses, .. } = &self.shared.counters;
             let hit = view.is_some_and(|view| view.snapshot.is_some());
             if hit { cache_hits } else { cache_misses }.fetch_add(1, Relaxed);
-        }
-        // Whether a lease has expired is known only to the database.
-        if matches!(&write.op, Op::Advance(progress) if progress.only_if_expired)
-            || matches!(write.op, Op::Expire { .. })
-        {
-            return None;
         }
         // Without the task, an import that replaces would be sent as an insert. If its reply were then
         // lost, the retry could mistake the old task for the one that it had inserted.

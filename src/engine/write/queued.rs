@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
 use crate::db::{Backoff, timed_out};
-use crate::error::{DatabaseError, Error, Result};
+use crate::error::{DatabaseError, Error, Fault, Result};
 use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
 use crate::model::write::{Outcome, TaskView, Write};
@@ -39,6 +39,8 @@ pub(super) struct QueuedWrite {
     /// The last plan that was sent and got no reply. The next try first checks whether it committed.
     pub in_doubt: Option<Box<Plan>>,
     pub company: Company,
+    /// From now on it looks whether its task is locked, and does not wait for that.
+    pub has_met_lock: bool,
     pub not_before: Option<Instant>,
     pub backoff: Backoff,
     weight: usize,
@@ -78,6 +80,7 @@ impl QueuedWrite {
             stage: plan.map_or(Stage::Unplanned, |plan| Stage::Planned(Box::new(plan))),
             in_doubt: None,
             company: Company::Batched,
+            has_met_lock: false,
             not_before: None,
             backoff: Backoff::default(),
             weight,
@@ -131,6 +134,15 @@ impl QueuedWrite {
         if cause.is_some() {
             tries.last_cause = cause.cloned();
         }
+    }
+
+    /// Its task is locked. It stays out of the next batches, and later writes to that task stay behind it.
+    pub fn step_aside(&mut self) {
+        self.start_over(Some(&DatabaseError::new(
+            Fault::Locked,
+            "another transaction has locked the task",
+        )));
+        (self.has_met_lock, self.not_before) = (true, Some(self.backoff.next()));
     }
 
     pub fn finish(self, result: Result<Outcome>) {

@@ -1,61 +1,69 @@
-use super::*;
-use crate::model::fate::{Fate, fate, refusal_to_resume};
-use crate::model::reason::Reason::{self, *};
-use crate::model::run::{Phase, RunRow};
+use crate::model::fate::*;
+use crate::model::reason::Reason::*;
+use crate::model::run::JobState::*;
+use crate::model::run::RunRow;
 
-fn run(agent: &str, phase: Phase, replica_id: Option<i64>, is_resumable: bool) -> RunRow {
-    RunRow {
-        agent: agent.to_owned(),
-        phase,
+#[test]
+fn an_abandoned_turn_is_requeued_closed_or_failed() {
+    let run = |state, replica_id, is_resumable, has_asked| RunRow {
+        state,
         replica_id,
         is_resumable,
-        attempt: 1,
+        has_asked,
+        attempt: 3,
+        crashes: 1,
+        refused_for_ms: Some(5),
         ..RunRow::default()
-    }
-}
-
-#[test]
-fn an_abandoned_turn_is_parked_closed_or_failed() {
-    let held = |agent, phase| Some(run(agent, phase, Some(1), true));
-    let parked = |agent| Some(run(agent, Phase::Queued, None, true));
-    let plain = |phase| Some(run("own", phase, Some(1), false));
-    let table: [(TaskState, Option<RunRow>, Reason, bool, &str); 14] = [
-        (Working, None, ReplicaLost, true, "fail"),
-        (InputRequired, None, ReplicaLost, true, "close"),
-        (Working, plain(Phase::Running), ReplicaLost, true, "fail"),
-        (InputRequired, plain(Phase::Running), ReplicaLost, true, "fail"),
-        (InputRequired, plain(Phase::Asked), ReplicaLost, true, "close"),
-        (InputRequired, held("own", Phase::Asked), ReplicaLost, true, "close"),
-        (Working, held("own", Phase::Running), ReplicaLost, true, "park at attempt 2"),
-        (Submitted, held("own", Phase::Queued), ReplicaLost, true, "park at attempt 1"),
-        (Working, held("own", Phase::Running), AgentError, true, "fail"),
-        (Working, held("own", Phase::Running), ReplicaLost, false, "fail"),
-        (Working, held("other", Phase::Running), ReplicaLost, false, "park at attempt 2"),
-        (Working, parked("own"), ReplicaLost, true, "stay"),
-        (Working, parked("own"), ReplicaLost, false, "fail"),
-        (Working, parked("other"), ReplicaLost, true, "fail"),
+    };
+    let again =
+        RunRow { attempt: 4, crashes: 2, refused_for_ms: None, ..run(Queued, None, true, false) };
+    let table = [
+        (run(Running, Some(1), true, false), ReplicaLost, Fate::Requeue(again.clone())),
+        (run(Running, Some(1), true, false), StoreFailed, Fate::Requeue(again)),
+        (run(Running, Some(1), true, false), AgentError, Fate::Fail),
+        (run(Running, Some(1), false, false), ReplicaLost, Fate::Fail),
+        (run(Queued, Some(1), false, false), ReplicaLost, Fate::Fail),
+        (run(Running, Some(1), true, true), ReplicaLost, Fate::Close),
+        (run(Running, Some(1), false, true), ReplicaLost, Fate::Close),
+        (run(Queued, None, true, false), ReplicaLost, Fate::Stay),
+        (run(Stopped, Some(1), true, false), ReplicaLost, Fate::Stay),
     ];
-    for (case, (state, run, reason, resumes, expected)) in table.into_iter().enumerate() {
-        let decided = match fate(&state, run.as_ref(), reason, "own", resumes) {
-            Fate::StayParked => "stay".to_owned(),
-            Fate::Park(run) => format!("park at attempt {}", run.attempt),
-            Fate::Close => "close".to_owned(),
-            Fate::Fail => "fail".to_owned(),
-        };
-        assert_eq!(decided, expected, "case {case}");
+    for (case, (run, reason, expected)) in table.into_iter().enumerate() {
+        assert_eq!(fate(&run, reason), expected, "case {case}");
     }
 }
 
 #[test]
-fn a_parked_run_may_be_claimed_until_its_deadline_and_its_last_attempt() {
-    for (attempt, deadline_in_ms, expected) in [
-        (3, None, None),
-        (3, Some(1), None),
-        (4, None, Some(TooManyAttempts)),
-        (1, Some(0), Some(RunDeadline)),
-        (4, Some(-5), Some(RunDeadline)),
+fn a_run_is_put_back_for_longer_each_time_and_given_up_after_a_day() {
+    const DAY_MS: i64 = 86_400_000;
+    for (refused_for_ms, longest, is_given_up) in [
+        (None, 250, false),
+        (Some(-DAY_MS), 250, false),
+        (Some(4000), 4000, false),
+        (Some(DAY_MS - 1), 60_000, false),
+        (Some(DAY_MS), 60_000, true),
     ] {
-        let run = RunRow { attempt, deadline_in_ms, ..RunRow::default() };
-        assert_eq!(refusal_to_resume(&run, 3), expected, "{run:?}");
+        let run = RunRow { refused_for_ms, replica_id: Some(1), ..RunRow::default() };
+        assert_eq!(has_been_unreadable_too_long(&run), is_given_up);
+        let back = put_back(run.clone(), 0);
+        assert_eq!((back.state, back.replica_id, back.delay_ms), (Queued, None, Some(longest)));
+        assert!(back.refused_for_ms.is_some());
+        assert!((longest / 2..longest).contains(&put_back(run, u64::MAX).delay_ms.unwrap()));
+    }
+}
+
+#[test]
+fn a_run_is_a_suspect_from_its_second_crash_or_at_its_last_attempt() {
+    for (max_attempts, expected) in [(1, ".GGGGG"), (2, ".sGGGG"), (3, "..sGGG"), (5, "..sssG")] {
+        let blame = Blame { max_attempts };
+        let verdicts = (0..6).map(|crashes| RunRow { crashes, ..RunRow::default() }).map(|run| {
+            match (blame.is_suspect(&run), blame.is_guilty(&run)) {
+                (false, false) => '.',
+                (true, false) => 's',
+                (false, true) => 'G',
+                (true, true) => '?',
+            }
+        });
+        assert_eq!(String::from_iter(verdicts), expected);
     }
 }

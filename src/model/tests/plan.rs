@@ -94,15 +94,6 @@ fn an_update_conflicts_unless_it_read_the_latest_write() {
 }
 
 #[test]
-fn an_expired_lease_still_refuses_edits_but_not_expiry() {
-    let view = with_row(stored(task(Working)), |row| {
-        (row.lease_token, row.lease_expired) = (Some(9), true);
-    });
-    assert_eq!(summary(&plan(add_message("hi"), &view)), "leased");
-    assert_eq!(summary(&plan(Op::Expire { revision: OLD_REVISION }, &view)), "delete");
-}
-
-#[test]
 fn a_task_written_since_it_was_chosen_does_not_expire() {
     assert_eq!(summary(&plan(Op::Expire { revision: 7 }, &stored(task(Completed)))), "nothing");
 }

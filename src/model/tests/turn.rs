@@ -3,15 +3,13 @@
 use super::*;
 use crate::model::delivery::Announce;
 use crate::model::reason::Reason;
-use crate::model::run::{Accept, CancelRequest, Phase, RunEdit, RunRow};
+use crate::model::run::{Accept, CancelRequest, JobState, RunEdit, RunRow, Teller};
 use crate::model::time::date_time;
 use crate::model::timeline::Cause;
 use crate::model::write::Progress;
 
-const LEASE_MS: i64 = 30_000;
-
 fn run_row() -> RunRow {
-    RunRow { agent: "agent".to_owned(), lease_token: Some(TOKEN), ..RunRow::default() }
+    RunRow { agent: "agent".to_owned(), ..RunRow::default() }
 }
 
 /// Accepts `message` into a new task in `new_context`, or without one into the stored task.
@@ -22,7 +20,7 @@ fn accept(message: Message, new_context: Option<&str>, push: Option<PushRow>) ->
             message,
             new_context,
             run: run_row(),
-            lease_ms: LEASE_MS,
+            lease_token: TOKEN,
             push,
             receipt: None,
             stored_request: None,
@@ -96,7 +94,7 @@ fn the_lease_the_run_and_the_push_config_commit_with_the_message() {
         let plan = plan_write(&write, view, Some(std::slice::from_ref(&old))).ok().unwrap();
         let sent = plan.mutation.unwrap();
         let (row, related) = (sent.after().unwrap(), sent.related().unwrap());
-        assert_eq!((row.lease_token, related.lease_ms), (Some(TOKEN), Some(LEASE_MS)));
+        assert_eq!(row.lease_token, Some(TOKEN));
         assert_eq!(plan.outcome.row(), Some(row));
         let run = RunRow { accepted_at: NOW, accepted_version: row.version, ..run_row() };
         assert!(
@@ -143,7 +141,6 @@ fn a_run_advances_only_from_its_own_position_and_lease() {
     let moved = |actual| Err(ConflictReason::Version { expected: 1, actual });
     for (case, (found, expected)) in [
         (changed(|_| {}), Ok("append")),
-        (changed(|row| row.lease_expired = true), Ok("append")),
         (changed(|row| row.revision += 1), Ok("append")),
         // An earlier try has committed this very write.
         (Some(committed.clone()), Ok("nothing")),
@@ -167,20 +164,9 @@ fn a_run_advances_only_from_its_own_position_and_lease() {
 }
 
 #[test]
-fn recovery_writes_only_while_the_lease_is_expired() {
-    for (expired, expected) in [(false, "leased"), (true, "fold")] {
-        let view = with_row(running(task(Working)), |row| row.lease_expired = expired);
-        let mut recovery = progress(&view, Failed);
-        recovery.only_if_expired = true;
-        assert_eq!(summary(&plan(advance(recovery), &view)), expected);
-    }
-}
-
-#[test]
-fn progress_renews_the_lease_and_carries_the_labels_and_the_run() {
+fn progress_carries_the_labels_and_the_run() {
     let view = running(task(Submitted));
     let mut progress = progress(&view, Working);
-    progress.lease_ms = LEASE_MS;
     progress.labels = Some([("k".to_owned(), "v".to_owned())].into());
     progress.run = Some(RunEdit::Delete);
     let (labels, content) = (progress.labels.clone(), progress.content.clone());
@@ -190,7 +176,7 @@ fn progress_renews_the_lease_and_carries_the_labels_and_the_run() {
     assert_eq!((sent.before(), sent.after()), (Some(&view.row), Some(&row)));
     assert_eq!(Content::Append(sent.changes().into()), content);
     let related = sent.related().unwrap();
-    assert_eq!((related.lease_ms, &related.labels), (Some(LEASE_MS), &labels));
+    assert_eq!(related.labels, labels);
     assert!(related.run == Some(RunEdit::Delete));
 }
 
@@ -219,47 +205,51 @@ fn progress_takes_the_state_of_trimming_from_the_database() {
 }
 
 #[test]
-fn a_cancel_leaves_the_runs_row_to_whoever_must_tell_the_agent() {
-    let metadata = Some("{}".to_owned());
-    let (idle, leased) = (stored(task(Working)), running(task(Working)));
-    let pass_on = RunEdit::Cancel { metadata: metadata.clone() };
-    for (case, (view, own_token, expected)) in [
-        (&idle, TOKEN, None),
-        (&leased, TOKEN, Some(RunEdit::Delete)),
-        (&leased, TOKEN + 1, Some(pass_on)),
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        let request =
-            CancelRequest { reason: None, metadata: metadata.clone(), own_tokens: vec![own_token] };
-        let (write, rules) = (&write(Op::Cancel(request)), RULES);
+fn a_cancel_leaves_the_job_to_whoever_must_tell_the_agent() {
+    let (metadata, teller) =
+        (Some("{}".to_owned()), Some(Teller { agent: "a".into(), replica_id: 1 }));
+    let stop = Some(RunEdit::stopping(metadata.clone(), teller.clone()));
+    let table = [
+        (stored(task(Working)), None),
+        (running(task(Working)), stop.clone()),
+        (stored(task(InputRequired)), stop),
+    ];
+    for (case, (view, expected)) in table.into_iter().enumerate() {
+        let (metadata, teller) = (metadata.clone(), teller.clone());
         let sent =
-            mutation(Planner { write, rules, revision: NEW_REVISION }.plan(Some(view), None));
+            mutation(plan(Op::Cancel(CancelRequest { reason: None, metadata, teller }), &view));
         assert!(sent.related().unwrap().run == expected, "case {case}");
     }
 }
 
 #[test]
-fn a_turn_leaves_a_wait_only_where_its_task_is_interrupted_and_there_is_a_deadline() {
-    let table = [
-        (InputRequired, Some(5), true),
-        (AuthRequired, Some(5), true),
-        (InputRequired, None, false),
-        (Working, Some(5), false),
-        (Completed, Some(5), false),
-    ];
-    for (state, deadline, waits) in table {
-        let row = stored(task(state)).row;
-        match run_row().closed(&row, deadline) {
-            RunEdit::Put { row: wait, stored_request: None } if waits => {
-                assert_eq!((wait.phase, wait.deadline_in_ms), (Phase::Waiting, deadline));
-                assert!(wait.belongs_to(&row));
-                // A later status ends the wait, even one that asks again.
-                assert!(!wait.belongs_to(&TaskRow { status_time: "later".to_owned(), ..row }));
+fn a_turn_leaves_its_job_only_where_its_task_is_interrupted() {
+    for (state, waits) in
+        [(InputRequired, true), (AuthRequired, true), (Working, false), (Completed, false)]
+    {
+        match RunEdit::awaiting(&stored(task(state)).row, Some(5)) {
+            RunEdit::Close { state, deadline_in_ms, .. } if waits => {
+                assert_eq!((state, deadline_in_ms), (JobState::AwaitingInput, Some(5)));
             }
-            edit => assert!(!waits && edit == RunEdit::Delete, "{:?}", row.state),
+            edit => assert!(!waits && edit == RunEdit::Delete),
         }
+    }
+}
+
+#[test]
+fn only_a_new_status_ends_a_wait_for_input() {
+    let asks_again = TaskStatus { timestamp: Some(date_time(NOW)), ..status(InputRequired) };
+    for (case, (state, edit, ends_wait)) in [
+        (InputRequired, Edit::Status(status(Working)), true),
+        (InputRequired, Edit::Status(asks_again), true),
+        (InputRequired, Edit::Message(message("note")), false),
+        (Submitted, Edit::Status(status(Working)), false),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let sent = mutation(plan(Op::Edit(edit.into()), &stored(task(state))));
+        assert!(sent.related().unwrap().run == ends_wait.then_some(RunEdit::Delete), "case {case}");
     }
 }
 

@@ -1,87 +1,95 @@
-//! Starts this agent's parked runs, oldest first, whenever this replica has room.
+//! Starts queued runs, oldest first, whenever this replica has room.
 
-use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
-use tokio_util::sync::CancellationToken;
 
-use super::pace::{PAUSE_AFTER_ERROR, SEARCH_INTERVAL, TASKS_AT_ONCE, TASKS_PER_ROUND, pause};
-use crate::db::queries::runs;
+use super::pace::{PATIENCE, SEARCH_INTERVAL, TASKS_PER_ROUND, rest};
+use super::share::{Share, Spread};
+use crate::Result;
+use crate::db::queries::job_search;
+use crate::runs::claim::{ClaimDesk, ClaimedRun};
 use crate::runs::driver::RunDriver;
-use crate::runs::queue::RunQueue;
 use crate::runs::resume::Resumer;
-use crate::{Error, Result, SqlTaskStore};
-
-/// Damaged runs are tried again this often, in case someone has repaired them.
-const RETRY_DAMAGED_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub(in crate::runs) struct Claimer {
-    pub store: SqlTaskStore,
-    pub agent_name: Arc<str>,
-    pub queue: Arc<RunQueue>,
+    pub desk: ClaimDesk,
     pub resumer: Arc<Resumer>,
+    /// `None` with `max_runs`, which spreads the runs by itself.
+    pub share: Option<Share>,
 }
 
 impl Claimer {
-    pub async fn run(self, stop: CancellationToken) {
-        let (mut damaged, mut cleared_at) = (HashSet::new(), Instant::now());
+    pub async fn run(mut self) {
+        let (stop, queue) = (self.desk.stop.clone(), self.desk.queue.clone());
         while !stop.is_cancelled() {
-            if cleared_at.elapsed() >= RETRY_DAMAGED_AFTER {
-                (damaged, cleared_at) = (HashSet::new(), Instant::now());
-            }
-            match self.start_parked(&mut damaged).await {
+            match self.round().await {
                 Ok(true) => {}
                 Ok(false) => {
-                    let woken = timeout(SEARCH_INTERVAL, self.queue.may_claim.notified());
-                    stop.run_until_cancelled(woken).await;
+                    stop.run_until_cancelled(timeout(SEARCH_INTERVAL, queue.may_claim.notified()))
+                        .await;
                 }
-                Err(Error::Closed) => return,
                 Err(error) => {
-                    tracing::warn!(%error, "queued runs could not be started");
-                    pause(&stop, PAUSE_AFTER_ERROR).await;
+                    if !rest(&stop, "claiming queued runs", Err(error)).await {
+                        return;
+                    }
                 }
             }
         }
     }
 
     /// Starts as many as there is room for. Returns whether to look again at once.
-    ///
-    /// A task that cannot be read cannot be failed either. Its run's token is added to `damaged`, and
-    /// is skipped from then on so that it does not block the queue.
-    async fn start_parked(&self, damaged: &mut HashSet<i64>) -> Result<bool> {
-        let (db, owner) = (self.store.db(), self.store.owner());
-        let after_search = self.queue.before_search();
-        let room = self.queue.free_room().min(TASKS_PER_ROUND as usize);
+    async fn round(&mut self) -> Result<bool> {
+        let (queue, db) = (self.desk.queue.clone(), self.desk.kit.committer.store.db().clone());
+        let after_search = queue.before_search();
+        let room = queue.free_room().min(TASKS_PER_ROUND as usize);
         // One more than there is room for, to learn whether any are left.
-        let limit = (room + damaged.len() + 1) as i64;
-        let mut parked = runs::parked(db, &self.agent_name, owner, limit).await?;
-        parked.retain(|(_, token)| !damaged.contains(token));
-        let found = parked.len();
-        let placed =
-            parked.into_iter().take(room).map_while(|run| Some((run, self.queue.try_enter()?)));
-        let placed = Vec::from_iter(placed);
-        let are_left = found > placed.len();
-        after_search(are_left);
+        let due = job_search::count_due(&db, &self.desk.due(), room + 1).await?;
+        let wanted = due.min(room).min(self.allowance(due).await?);
+        let places = Vec::from_iter((0..wanted).map_while(|_| queue.try_enter()));
+        let claims = if places.is_empty() { Vec::new() } else { self.desk.claim(places).await? };
+        let claimed = claims.len();
+        after_search(due > claimed);
+        self.start_in_order(claims).await;
+        Ok(claimed > 0 && due > claimed && queue.free_room() > 0)
+    }
 
-        let claim = |((id, token), place): ((String, i64), _)| {
-            let resumer = self.resumer.clone();
-            tokio::spawn(async move { resumer.claim(&id, token, place).await })
-                .map(move |claimed| (token, claimed))
+    async fn allowance(&mut self, due: usize) -> Result<usize> {
+        let Some(share) = &mut self.share else {
+            return Ok(usize::MAX);
         };
-        // The claims are made together, and the runs are then started in order.
-        let mut claims = stream::iter(placed).map(claim).buffered(TASKS_AT_ONCE);
-        let mut failure = None;
-        while let Some((token, claimed)) = claims.next().await {
-            match claimed.unwrap_or(Err(Error::Closed)) {
-                Ok(Some(start)) => RunDriver::spawn(&self.resumer.kit, start),
-                Ok(None) => {}
-                Err(Error::Corrupt { .. }) => _ = damaged.insert(token),
-                Err(error) => failure = Some(error),
-            }
+        if due == 0 {
+            share.note_empty_queue();
+            return Ok(0);
         }
-        failure.map_or(Ok(are_left && self.queue.free_room() > 0), Err)
+        let (committer, queue) = (&self.desk.kit.committer, self.desk.queue.key());
+        let (db, own_id) = (committer.store.db(), committer.identity.id);
+        let mut spread = Spread { queued: 0, here: 0, elsewhere: Vec::new() };
+        for (id, runs) in job_search::load(db, queue.jobs.agent).await? {
+            if id == own_id { spread.here = runs } else { spread.elsewhere.push(runs) }
+        }
+        spread.queued = job_search::count_queued(db, queue, &[], i64::MAX).await?;
+        Ok(share.allowance(&spread, Instant::now()) as usize)
+    }
+
+    /// The runs are read together. Each waits for the one before it to start, but not for long.
+    async fn start_in_order(&self, claims: Vec<ClaimedRun>) {
+        let (_, mut earlier) = oneshot::channel::<()>();
+        for claim in claims {
+            let (resumer, (started, later)) = (self.resumer.clone(), oneshot::channel());
+            let earlier = std::mem::replace(&mut earlier, later);
+            tokio::spawn(async move {
+                let prepared = resumer.prepare(claim).await;
+                let _ = timeout(PATIENCE, earlier).await;
+                match prepared {
+                    Ok(Some(start)) => RunDriver::spawn(&resumer.kit, start),
+                    Ok(None) => {}
+                    Err(error) => tracing::warn!(%error, "a claimed run is left to recovery"),
+                }
+                drop(started);
+            });
+        }
+        let _ = timeout(PATIENCE, earlier).await;
     }
 }

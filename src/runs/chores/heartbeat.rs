@@ -1,118 +1,117 @@
-//! Shows that this replica is alive: commits its row of `a2a_replicas` and renews its leases, four
-//! times in each lease period.
+//! Shows that this replica is alive: commits its row of `a2a_heartbeats` four times in each lease
+//! period, however many runs it has, and holds a lock that dies with its process.
 //!
-//! It also decides when this replica may take others for dead. After a database outage every lease
-//! looks expired, though its replica is fine. So an expired lease proves a death only once our own
-//! beats have committed for a whole period, since a live replica's would then have too.
+//! It has a thread of its own, so an agent that blocks one of the runtime's costs nobody a run. But a
+//! replica whose whole runtime stays blocked can finish nothing, so the beats do stop in the end.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::pace::PAUSE_AFTER_ERROR;
-use crate::db::Database;
-use crate::db::queries::leases::{self, HeartbeatRow};
+use super::pace::{PAUSE_AFTER_ERROR, watch_interval};
+use crate::db::queries::heartbeats::HeartbeatRow;
+use crate::db::{Database, Lifeline, timed_out};
 use crate::runs::identity::Identity;
-use crate::runs::leases::Leases;
+use crate::runs::peers::Pulse;
 use crate::{Error, Result};
 
 const BEATS_PER_PERIOD: u32 = 4;
 
+/// The beats stop once the runtime has run nothing for this many lease periods.
+const SILENT_PERIODS: u32 = 10;
+
 pub(in crate::runs) struct Heartbeat {
     pub db: Arc<Database>,
     pub identity: Arc<Identity>,
-    pub leases: Arc<Leases>,
-    /// Signals after each beat at which an expired lease proves that its replica has died.
-    pub trusted_beats: watch::Sender<()>,
+    pub resumes: bool,
+    /// A replica that drains resumes nothing more, and says so.
+    pub draining: CancellationToken,
+    pub pulse: watch::Sender<Pulse>,
 }
 
 impl Heartbeat {
-    pub async fn run(self, stop: CancellationToken) {
-        let (period, mut streak) = (self.identity.lease_period, None);
-        while !stop.is_cancelled() {
-            let started = Instant::now();
-            let limit = (period / 2).max(Duration::from_secs(1));
-            streak = match timeout(limit, self.beat()).await {
-                Ok(Ok(())) => Some(Streak::extended(streak, Instant::now(), period)),
-                Ok(Err(Error::Closed)) => return,
-                Ok(Err(error)) => {
-                    tracing::warn!(%error, "leases could not be renewed");
-                    None
-                }
-                Err(_) => {
-                    tracing::warn!("leases could not be renewed in time");
-                    self.db.discard_idle();
-                    None
-                }
-            };
-            let mut pause = period / BEATS_PER_PERIOD;
-            match streak {
-                Some(streak) if streak.covers(period) => self.trusted_beats.send_replace(()),
-                Some(_) => {}
-                None => pause = pause.min(PAUSE_AFTER_ERROR),
+    /// Once `stop` is cancelled, it deletes its row. Returns a token that is cancelled after that.
+    pub fn start(self, stop: CancellationToken) -> CancellationToken {
+        let (sign_of_life, last_sign) = watch::channel(Instant::now());
+        let pause = self.identity.lease_period / BEATS_PER_PERIOD;
+        tokio::spawn(async move {
+            while timeout(pause, sign_of_life.closed()).await.is_err() {
+                sign_of_life.send_replace(Instant::now());
             }
-            stop.run_until_cancelled(sleep_until(started + pause)).await;
+        });
+        let (db, ended) = (self.db.clone(), CancellationToken::new());
+        let guard = ended.clone().drop_guard();
+        db.spawn_apart(async move {
+            // If this fails, other replicas notice the silence.
+            if let Err(error) = self.run(stop, last_sign).await {
+                tracing::debug!(%error, "the heartbeat could not sign off");
+            }
+            drop(guard);
+        });
+        ended
+    }
+
+    async fn run(self, stop: CancellationToken, last_sign: watch::Receiver<Instant>) -> Result<()> {
+        let Identity { id, name, agent_name, lease_period: period, .. } = &*self.identity;
+        let mut lifeline = Lifeline::new(self.db.clone(), *id);
+        let (name, agent, period_ms) =
+            (name.to_string(), agent_name.to_string(), self.identity.lease_ms());
+        let mut row = HeartbeatRow { id: *id, name, agent, period_ms, ..HeartbeatRow::default() };
+        let mut next_beat = Instant::now();
+        while !stop.is_cancelled() {
+            // The runtime has shut down, or the store is closed, so no run here will go on.
+            if last_sign.has_changed().is_err() || self.db.is_closed() {
+                return lifeline.release().await;
+            }
+            let (started, resumes) =
+                (Instant::now(), self.resumes && !self.draining.is_cancelled());
+            let is_blocked = started - *last_sign.borrow() > *period * SILENT_PERIODS;
+            if is_blocked {
+                self.pulse.send_modify(Pulse::note_failed_beat);
+            } else if started >= next_beat || resumes != row.resumes {
+                (row.beat, row.resumes) = (row.beat + 1, resumes);
+                next_beat = started + self.beat(&mut lifeline, row.clone()).await;
+            } else if lifeline.has_session() {
+                let session = self.in_time(lifeline.check()).await.ok().flatten();
+                self.pulse.send_modify(|pulse| pulse.note_session(session));
+                // The row must not go on saying that we hold a lock.
+                next_beat = if session.is_some() { next_beat } else { started };
+            }
+            let until_beat = if is_blocked { *period } else { next_beat - Instant::now() };
+            stop.run_until_cancelled(sleep(watch_interval(*period).min(until_beat))).await;
+        }
+        self.in_time(lifeline.leave()).await
+    }
+
+    /// Returns the time between this beat's start and the next's.
+    async fn beat(&self, lifeline: &mut Lifeline, row: HeartbeatRow) -> Duration {
+        let period = self.identity.lease_period;
+        match self.in_time(lifeline.beat(row)).await {
+            Ok(session) => {
+                self.pulse.send_modify(|pulse| {
+                    pulse.note_beat(Instant::now(), period);
+                    pulse.note_session(session);
+                });
+                period / BEATS_PER_PERIOD
+            }
+            Err(error) => {
+                if !matches!(error, Error::Closed) {
+                    tracing::warn!(%error, "the heartbeat could not be committed");
+                }
+                self.pulse.send_modify(Pulse::note_failed_beat);
+                (period / BEATS_PER_PERIOD).min(PAUSE_AFTER_ERROR)
+            }
         }
     }
 
-    /// The replica's own row is written even when it has no lease. A commit that writes nothing would
-    /// succeed while other replicas' commits hang, as they do when a synchronous standby is away.
-    async fn beat(&self) -> Result<()> {
-        let mut transaction = self.db.reserved_transaction().await?;
-        let row = HeartbeatRow {
-            replica_id: self.identity.id,
-            name: &self.identity.name,
-            agent: &self.identity.agent_name,
-            period_ms: self.identity.lease_ms(),
-            relaxed_durability: self.db.settings.relaxed_durability,
-        };
-        leases::heartbeat(&mut transaction, &row).await?;
-        leases::renew(&mut transaction, &self.leases.tokens(), row.period_ms).await?;
-        transaction.commit().await
-    }
-}
-
-/// A series of beats that all committed, with no long gap between two.
-#[derive(Clone, Copy)]
-struct Streak {
-    first: Instant,
-    last: Instant,
-}
-
-impl Streak {
-    /// The streak after a beat that committed at `now`. A long gap starts a new one.
-    fn extended(streak: Option<Self>, now: Instant, period: Duration) -> Self {
-        let unbroken = streak.filter(|streak| now - streak.last <= period * 3 / 4);
-        Self { first: unbroken.map_or(now, |streak| streak.first), last: now }
-    }
-
-    fn covers(self, period: Duration) -> bool {
-        self.last - self.first >= period
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_expired_lease_proves_a_death_only_after_a_whole_period_without_a_long_gap() {
-        let (start, period) = (Instant::now(), Duration::from_millis(1000));
-        let table: [(&[u64], bool); 6] = [
-            (&[0], false),
-            (&[0, 250, 500, 750, 999], false),
-            (&[0, 250, 500, 750, 1000], true),
-            (&[0, 750, 1500], true),
-            (&[0, 751, 1500], false),
-            (&[0, 500, 1000, 2000, 2500, 3000], true),
-        ];
-        for (beats_ms, is_trusted) in table {
-            let beats = beats_ms.iter().map(|ms| start + Duration::from_millis(*ms));
-            let streak = beats.fold(None, |streak, at| Some(Streak::extended(streak, at, period)));
-            assert_eq!(streak.unwrap().covers(period), is_trusted, "{beats_ms:?}");
-        }
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let limit = (self.identity.lease_period / 2).max(Duration::from_secs(1));
+        timeout(limit, work).await.unwrap_or_else(|_| {
+            self.db.discard_idle();
+            Err(timed_out(limit, None).into())
+        })
     }
 }

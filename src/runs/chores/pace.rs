@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::Result;
+use crate::{Error, Result};
 
 pub(super) const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
 pub(super) const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
@@ -16,34 +15,33 @@ pub(super) const TASKS_PER_ROUND: i64 = 128;
 /// How many of them it works on together. Each is in memory, whole.
 pub(super) const TASKS_AT_ONCE: usize = 32;
 
-/// Sleeps, but no longer than until the chore is stopped.
-pub(super) async fn pause(stop: &CancellationToken, time: Duration) {
-    stop.run_until_cancelled(tokio::time::sleep(time)).await;
+/// A chore waits this long for its work on one task, which then goes on beside it.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How often replicas look at each other's locks, and check their own.
+pub(super) fn watch_interval(lease_period: Duration) -> Duration {
+    (lease_period / 4).min(Duration::from_millis(500))
 }
 
-/// Wakes a chore that takes silent replicas for dead, each time the heartbeat says that this is safe.
-pub(in crate::runs) struct TrustedBeats {
-    pub beats: watch::Receiver<()>,
-    pub lease_period: Duration,
+/// How often work is done that is in no hurry.
+pub(super) fn upkeep_interval(lease_period: Duration) -> Duration {
+    (lease_period / 4).min(Duration::from_secs(5))
 }
 
-impl TrustedBeats {
-    /// Runs `round` after each such beat. A round is cut off after half a lease period. Otherwise it
-    /// could wait out an outage, and then find that every live replica looks dead.
-    pub(super) async fn after_each<F: Future<Output = Result<()>>>(
-        &self,
-        stop: &CancellationToken,
-        chore: &str,
-        round: impl Fn() -> F,
-    ) {
-        let mut beats = self.beats.clone();
-        while let Some(Ok(())) = stop.run_until_cancelled(beats.changed()).await {
-            match tokio::time::timeout(self.lease_period / 2, round()).await {
-                Ok(Ok(())) => {}
-                Ok(Err(error)) => tracing::warn!(%error, "{chore} failed, and will be tried again"),
-                // A beat that came during this round may be from before the outage.
-                Err(_) => beats.mark_unchanged(),
-            }
+/// Call it with the result of each round, which is how long to pause. Returns whether to go on.
+pub(super) async fn rest(stop: &CancellationToken, chore: &str, round: Result<Duration>) -> bool {
+    let pause = match round {
+        Ok(pause) => pause,
+        Err(Error::Closed) => return false,
+        Err(error) => {
+            tracing::warn!(%error, "{chore} failed, and will be tried again");
+            PAUSE_AFTER_ERROR
         }
-    }
+    };
+    stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_some()
+}
+
+/// The pause after a round that found this many tasks.
+pub(super) fn pause_after(found: usize, interval: Duration) -> Duration {
+    if found as i64 >= TASKS_PER_ROUND { Duration::ZERO } else { interval }
 }

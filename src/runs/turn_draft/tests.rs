@@ -11,15 +11,15 @@ const RULES: TurnRules = TurnRules {
     max_checkpoint_bytes: Some(10),
     run_for: None,
     await_input_for: Some(Duration::from_secs(60)),
-    lease_ms: 1000,
     has_receipts: true,
 };
 
 /// A turn on a task in `state`, whose message found it in `prior`.
 fn turn(rules: TurnRules, state: TaskState, prior: Option<TaskState>) -> TurnDraft {
     let view = running(task(state));
-    let run = RunRow { lease_token: view.row.lease_token, is_resumable: true, ..RunRow::default() };
-    TurnDraft::new(rules, view.row.clone(), content(&view).clone().into(), run, prior.map(status))
+    let run = RunRow { is_resumable: true, crashes: 2, ..RunRow::default() };
+    let (task, saved) = (content(&view).clone().into(), Some("[1, 2]".into()));
+    TurnDraft::new(rules, view.row.clone(), task, run, prior.map(status), saved)
 }
 
 fn bare() -> StreamResponse {
@@ -102,4 +102,13 @@ fn a_checkpoint_that_comes_during_a_commit_goes_into_the_next() {
     let expected = CheckpointEdit::Move { checkpoint_version: 2, checkpoint: Some("7".to_owned()) };
     let run = turn.take_progress().unwrap().run;
     assert!(matches!(run, Some(RunEdit::Update { checkpoint: Some(it), .. }) if it == expected));
+}
+
+#[test]
+fn only_a_different_checkpoint_clears_a_runs_crashes() {
+    for (state, crashes) in [([1, 2], 2), ([2, 1], 0)] {
+        let mut turn = turn(RULES, Working, None);
+        turn.take(Step::checkpoint(&state)).unwrap();
+        assert_eq!((turn.run().crashes, turn.is_at_checkpoint()), (crashes, true));
+    }
 }

@@ -66,7 +66,7 @@ async fn cancel_sends_its_own_delivery_when_no_replica_is_up(db: &Db) {
     for _ in 0..2 {
         succeed(db, &cancel).await;
         assert_eq!(hook.heard(), "working inputrequired canceled");
-        assert_eq!(db.rows_in("a2a_deliveries").await, 0);
+        assert_eq!(db.rows_in("a2a_outbox").await, 0);
     }
     succeed(db, &[&cancel[..], &["--resend-webhooks"]].concat()).await;
     assert_eq!(hook.heard(), "working inputrequired canceled canceled");

@@ -99,7 +99,7 @@ async fn a_sqlite_file_that_is_locked_against_readers_is_waited_for() {
     assert_eq!(pending.unwrap(), []);
     assert_eq!(exported.unwrap(), 1);
     assert_eq!(verified.unwrap().problems, []);
-    assert_eq!(status.unwrap().format, 2);
+    assert_eq!(status.unwrap().format, 3);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -200,7 +200,7 @@ mod on_a_server {
                 0 => assert_eq!(stored(&store, "t").await, working("t")),
                 1 => assert_eq!(store.put(working("t")).await.unwrap(), 4),
                 2 => store.health().await.unwrap(),
-                _ => assert_eq!(store.status().await.unwrap().format, 2),
+                _ => assert_eq!(store.status().await.unwrap().format, 3),
             }
         }
     }

@@ -70,7 +70,8 @@ async fn a_replica_runs_turns_and_renews_leases_on_one_connection(db: &Db) {
     assert!(soon(join_all(turns)).await.iter().all(Result::is_ok));
     assert_eq!(db.rows_in("a2a_tasks WHERE state = 'completed'").await, 16);
 
-    let expiry = async || db.number("SELECT coalesce(max(expires_ms), 0) FROM a2a_replicas").await;
+    let expiry =
+        async || db.number("SELECT coalesce(max(expires_ms), 0) FROM a2a_heartbeats").await;
     let before = expiry().await;
     eventually("the heartbeat goes on", async || expiry().await > before).await;
     handler.shutdown(PATIENCE).await;

@@ -70,16 +70,13 @@ mod on_a_server {
         db.store().await.close().await;
         let role = Role::granted(db, READ_AND_WRITE).await;
         let store = role.db.store().await;
-        for function in ["a2a_apply_v1", "a2a_apply_v2"] {
-            db.execute(&format!("REVOKE EXECUTE ON FUNCTION {function} FROM PUBLIC")).await;
-            assert_mentions(store.health().await.unwrap_err(), function);
-            db.execute(&format!("GRANT EXECUTE ON FUNCTION {function} TO PUBLIC")).await;
-            store.health().await.unwrap();
+        db.execute("REVOKE EXECUTE ON FUNCTION a2a_apply_v3 FROM PUBLIC").await;
+        assert_mentions(store.health().await.unwrap_err(), "a2a_apply_v3");
+        db.execute("GRANT EXECUTE ON FUNCTION a2a_apply_v3 TO PUBLIC").await;
+        store.health().await.unwrap();
 
-            db.execute(&format!("ALTER FUNCTION {function} RENAME TO gone")).await;
-            assert_mentions(store.health().await.unwrap_err(), function);
-            db.execute(&format!("ALTER FUNCTION gone RENAME TO {function}")).await;
-        }
+        db.execute("ALTER FUNCTION a2a_apply_v3 RENAME TO gone").await;
+        assert_mentions(store.health().await.unwrap_err(), "a2a_apply_v3");
     }
 
     async fn a_check_needs_the_rights_of_a_write(db: &Db) {

@@ -48,9 +48,9 @@ async fn the_manuals_grants_are_enough_for_a_role_without_ddl(db: &Db) {
     set_default(db, "search_path = agents").await;
     webhook.assert_hears_once(db, "TASK_STATE_COMPLETED").await;
     set_default(db, "search_path = DEFAULT").await;
-    assert_eq!(db.rows_in("agents.a2a_replicas").await, 1);
+    assert_eq!(db.rows_in("agents.a2a_heartbeats").await, 1);
     handler.shutdown(PATIENCE).await;
-    assert_eq!(db.rows_in("agents.a2a_replicas").await, 0);
+    assert_eq!(db.rows_in("agents.a2a_heartbeats").await, 0);
 
     store.put(completed("labelled").with_metadata(json!({"key": "value"}))).await.unwrap();
     assert!(store.status().await.unwrap().bytes_on_disk > 0);

@@ -113,7 +113,7 @@ async fn a_webhook_that_is_behind_is_owed(db: &Db) {
     assert_eq!(store.record(&id).await.unwrap().unwrap().webhooks_owed, 1);
     assert_eq!(store.summaries(&TaskQuery::new()).await.unwrap().items[0].webhooks_owed, 1);
     handler.shutdown(Duration::ZERO).await;
-    db.execute("UPDATE a2a_deliveries SET due_ms = NULL, claim = NULL").await;
+    db.execute("UPDATE a2a_outbox SET due_ms = NULL, claim = NULL").await;
     assert_eq!(store.status().await.unwrap().webhooks.given_up, 1);
     assert_eq!(store.record(&id).await.unwrap().unwrap().webhooks_owed, 0);
 }
@@ -122,7 +122,7 @@ async fn a_turn_that_was_open_at_format_1_is_shown_and_recovered(db: &Db) {
     db.restore("format-1/database").await;
     let store = db.store().await;
     let run = run_of(&store, "streaming").await.unwrap();
-    assert_eq!((run.state, run.replica, run.accepted_at), (RunState::Expired, None, None));
+    assert_eq!((run.state, run.replica), (RunState::Expired, None));
     assert_eq!(store.status().await.unwrap().replicas, []);
 
     let lease = std::time::Duration::from_millis(100);

@@ -64,13 +64,14 @@ async fn a_crash_and_a_deploy_are_recorded(db: &Db) {
     let id = start(&a, "hang").await;
     its_store.close().await;
     let (b, store) = replica(db, "b", resuming).await;
-    until_told(&store, &id, 5).await;
+    until_told(&store, &id, 6).await;
     b.shutdown(Duration::ZERO).await;
     let expected = told([
         (Submitted, "message on a"),
         (Working, "agent on a"),
         (Working, "replica-lost on b"),
-        (Submitted, "claim on b"),
+        (Working, "claim on b"),
+        (Submitted, "rewind on b"),
         (Working, "agent on b"),
         (Working, "shutdown on b"),
     ]);

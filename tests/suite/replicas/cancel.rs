@@ -124,15 +124,16 @@ async fn a_survivor_tells_the_executor_once_of_a_dead_replicas_cancel(db: &Db) {
     let settings = Settings { lease_ms: 2000, ..Settings::on(db) };
     let doomed = Replica::start(&settings).await;
     let (id, _own) = doomed.client.stream_to_first_chunk(say("chunks=1 hang")).await;
+    eventually("it has a heartbeat", async || db.rows_in("a2a_heartbeats").await == 1).await;
     doomed.process.kill().await;
     // Its lease ends only after the cancel, however long the survivors take to start.
-    db.execute("UPDATE a2a_tasks SET lease_expires_ms = lease_expires_ms + 3600000").await;
+    db.execute("UPDATE a2a_heartbeats SET period_ms = 3600000").await;
     let (first, second) = Replica::pair(&settings).await;
     cancel_with_metadata(&first.client, &id).await;
 
     eventually("the executor is told", async || !told(&[&first, &second], &id).is_empty()).await;
-    // Both survivors look for such runs twice more meanwhile.
-    pause(1000).await;
+    // Both survivors look for such runs again meanwhile.
+    pause(1500).await;
     let expected = json!({"metadata": {"why": "too slow"}, "user": null});
     assert_eq!(told(&[&first, &second], &id), [expected]);
     assert_eq!(second.client.get(&id).await.unwrap().status.state, TaskState::Canceled);

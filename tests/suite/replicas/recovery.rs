@@ -154,7 +154,12 @@ async fn a_scoped_handler_spends_nothing_on_other_owners_expired_leases(db: &Db)
     let setup = db.store().await;
     put_all(&setup.for_owner("bo").unwrap(), (1..=500).map(|n| working(&n.to_string()))).await;
     setup.for_owner("ann").unwrap().put(working("501")).await.unwrap();
-    db.execute("UPDATE a2a_tasks SET lease_token = CAST(id AS BIGINT), lease_expires_ms = 1").await;
+    db.execute(
+        "UPDATE a2a_tasks SET lease_token = 1; \
+         INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt) \
+         SELECT id, '', 'running', 7, 0, 1, 1 FROM a2a_tasks",
+    )
+    .await;
 
     let (store, started) = (db.store().await, Instant::now());
     let before = store.stats().statements;
@@ -164,7 +169,7 @@ async fn a_scoped_handler_spends_nothing_on_other_owners_expired_leases(db: &Db)
     eventually("its own task is recovered", has_failed).await;
     pause(1000).await;
 
-    // It renews and recovers four times a period, with a few statements each time.
+    // It beats and recovers four times a period, with a few statements each time.
     let statements = u128::from(store.stats().statements - before);
     let rounds = started.elapsed().as_millis() / (PERIOD / 4).as_millis() + 1;
     assert!(statements <= 30 * rounds, "{statements} in {rounds} rounds");

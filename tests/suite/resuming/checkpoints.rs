@@ -17,7 +17,7 @@ on_both!(
     headers_too_large_to_store_refuse_the_message,
     a_checkpoint_over_the_limit_fails_the_task,
     a_checkpoint_counts_toward_the_bytes_of_its_commit,
-    a_checkpoint_reaches_no_client_and_goes_with_its_turn,
+    a_checkpoint_reaches_no_client_and_goes_with_the_answer,
     a_checkpoint_of_another_type_is_an_error_that_does_not_quote_it,
 );
 
@@ -45,8 +45,8 @@ async fn leave_a_run(store: SqlTaskStore) -> Call {
 }
 
 async fn stored_request(db: &Db) -> String {
-    let join = db.pick(", a2a_run_requests", "");
-    db.texts(&format!("SELECT headers || request FROM a2a_runs{join}")).await.remove(0)
+    let join = db.pick(", a2a_job_requests", "");
+    db.texts(&format!("SELECT headers || request FROM a2a_jobs{join}")).await.remove(0)
 }
 
 async fn a_resumed_run_gets_its_request_and_only_the_allowed_headers(db: &Db) {
@@ -93,7 +93,7 @@ mod encrypted {
 
     use super::*;
 
-    on_both!(headers_are_sealed, a_run_whose_key_is_missing_fails);
+    on_both!(headers_are_sealed, a_run_whose_key_stays_missing_fails_after_a_day);
 
     async fn with_key(db: &Db) -> SqlTaskStore {
         db.store_with(StoreOptions::new().keys(KeyRing::new("k", [1; 32]).unwrap())).await
@@ -106,10 +106,14 @@ mod encrypted {
         assert_eq!(call.context.service_params["x-trace"], ["traced"]);
     }
 
-    async fn a_run_whose_key_is_missing_fails(db: &Db) {
+    async fn a_run_whose_key_stays_missing_fails_after_a_day(db: &Db) {
         let call = leave_a_run(with_key(db).await).await;
-        let keyless = with_headers(db.store().await).await;
-        assert_eq!(keyless.failure(call.id()).await.unwrap(), "store-failed");
+        let mut keyless = with_headers(db.store().await).await;
+        let refused = "a2a_jobs WHERE refused_since_ms IS NOT NULL";
+        eventually("it is put back", async || db.rows_in(refused).await == 1).await;
+        db.execute("UPDATE a2a_jobs SET refused_since_ms = refused_since_ms - 86400000").await;
+        assert_eq!(keyless.failure(call.id()).await.unwrap(), "unreadable");
+        keyless.assert_told(call.id(), None).await;
         assert!(keyless.is_uncalled());
     }
 }
@@ -123,7 +127,7 @@ async fn a_checkpoint_over_the_limit_fails_the_task(db: &Db) {
     call.save("123456789").await;
     assert_eq!(server.failure(call.id()).await, None);
     assert!(call.is_stopped());
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }
 
 /// The same count bounds the write queue and each batch.
@@ -135,28 +139,28 @@ async fn a_checkpoint_counts_toward_the_bytes_of_its_commit(db: &Db) {
     assert_eq!(server.store.stats().bytes_written - before, 100_002);
 }
 
-async fn a_checkpoint_reaches_no_client_and_goes_with_its_turn(db: &Db) {
+async fn a_checkpoint_reaches_no_client_and_goes_with_the_answer(db: &Db) {
     let mut server = Server::with(db, |it| it.await_input_for(60 * PATIENCE)).await;
     let (call, own) = server.send(say("hello")).await;
     let (id, mut witness) = (call.id().to_owned(), Witness::of(&server, call.id()).await);
     call.save("private").await;
     call.write("public").await;
     witness.sees("public").await;
-    assert_eq!(db.texts("SELECT checkpoint FROM a2a_runs").await, [r#""private""#]);
+    assert_eq!(db.texts("SELECT checkpoint FROM a2a_jobs").await, [r#""private""#]);
     assert!(!witness.webhook_has_heard("private"));
-    assert!(!export(&server.store, ExportFormat::Backup).await.contains("private"));
+    assert!(!export(&server.store, ExportFormat::V1).await.contains("private"));
 
     call.status(InputRequired).await;
     drop(call);
     let seen = (rest(own).await, server.client.get(&id).await.unwrap());
     assert!(!exactly(&seen).contains("private"));
-    assert_eq!(db.rows_in("a2a_runs WHERE checkpoint IS NULL").await, 1);
     assert_eq!(
-        db.rows_in(db.pick("a2a_run_requests", "a2a_runs WHERE request IS NOT NULL")).await,
+        db.rows_in(db.pick("a2a_job_requests", "a2a_jobs WHERE request IS NOT NULL")).await,
         0
     );
     let (answered, _) = server.send(answer(&id, "again")).await;
     assert_eq!(answered.checkpoint(), None);
+    assert_eq!(db.rows_in("a2a_jobs WHERE checkpoint IS NULL").await, 1);
 }
 
 async fn a_checkpoint_of_another_type_is_an_error_that_does_not_quote_it(db: &Db) {

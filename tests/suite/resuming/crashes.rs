@@ -30,7 +30,7 @@ async fn resumes_after(db: &Db, steps: &[&str]) -> bool {
     doomed.does(&["write a", "save one", "append b", "save two"]).await;
     doomed.does(steps).await;
     witness.sees("lost").await;
-    let was_kept = db.rows_in("a2a_runs WHERE checkpoint_task IS NOT NULL").await == 1;
+    let was_kept = db.rows_in("a2a_jobs WHERE checkpoint_task IS NOT NULL").await == 1;
     doomed.process.kill().await;
     expire_leases(db).await;
 
@@ -43,7 +43,7 @@ async fn resumes_after(db: &Db, steps: &[&str]) -> bool {
 
     let task = witness.agreed_ending(&heir).await;
     assert_eq!((task.chunks(), history(&task)), (vec!["a", "b", "c"], vec!["hello"]));
-    assert_eq!((task.status.state, db.rows_in("a2a_runs").await), (Completed, 0));
+    assert_eq!((task.status.state, db.rows_in("a2a_jobs").await), (Completed, 0));
     was_kept
 }
 
@@ -112,7 +112,7 @@ async fn a_paused_replica_writes_nothing_when_it_wakes(db: &Db) {
     paused.does(&["save stale", "complete", "stopped"]).await;
     let after = heir.store.record(&id).await.unwrap().unwrap().stored;
     assert_eq!((after.task, after.version), (before.task, before.version));
-    assert_eq!(db.texts("SELECT checkpoint FROM a2a_runs").await, [r#""one""#]);
+    assert_eq!(db.texts("SELECT checkpoint FROM a2a_jobs").await, [r#""one""#]);
     call.append("b").await;
     call.complete().await;
     assert_eq!(heir.client.wait_for_state(&id, Completed).await.chunks(), ["a", "b"]);
@@ -132,10 +132,11 @@ async fn too_many_crashes_fail_the_task(db: &Db) {
     assert_eq!(resumed.run.attempt(), 2);
     second.crash().await;
 
-    let third = start().await;
+    let mut third = start().await;
     assert_eq!(third.failure(call.id()).await.unwrap(), "too-many-attempts");
+    third.assert_told(call.id(), None).await;
     assert!(third.is_uncalled());
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }
 
 async fn only_the_same_agent_resumes_a_run(db: &Db) {
@@ -144,7 +145,7 @@ async fn only_the_same_agent_resumes_a_run(db: &Db) {
     let poem = doomed.work("poem").await;
     poem.save("verse").await;
     doomed.crash().await;
-    eventually("it is parked", async || db.rows_in("a2a_runs WHERE phase = 'queued'").await == 1)
+    eventually("it is queued", async || db.rows_in("a2a_jobs WHERE state = 'queued'").await == 1)
         .await;
 
     // The stranger takes a later run of its own agent, so it has passed over the earlier one.
@@ -163,9 +164,9 @@ async fn without_resuming_a_crash_fails_the_task(db: &Db) {
     let mut doomed = Server::with(db, |it| it.lease(SHORT_LEASE).resume(None)).await;
     let call = doomed.work("hello").await;
     call.save("ignored").await;
-    assert_eq!(db.rows_in("a2a_runs WHERE checkpoint IS NULL").await, 1);
+    assert_eq!(db.rows_in("a2a_jobs WHERE checkpoint IS NULL").await, 1);
     assert_eq!(
-        db.rows_in(db.pick("a2a_run_requests", "a2a_runs WHERE request IS NOT NULL")).await,
+        db.rows_in(db.pick("a2a_job_requests", "a2a_jobs WHERE request IS NOT NULL")).await,
         0
     );
     doomed.crash().await;
@@ -183,7 +184,10 @@ async fn a_crash_after_a_question_leaves_the_task_waiting(db: &Db) {
     doomed.crash().await;
 
     let mut heir = Server::short_lived(db).await;
-    eventually("its turn is closed", async || db.rows_in("a2a_runs").await == 0).await;
+    eventually("its turn is closed", async || {
+        db.rows_in("a2a_jobs WHERE state = 'awaiting-input'").await == 1
+    })
+    .await;
     assert_eq!(heir.task(call.id()).await, asking);
     let (answered, _) = heir.send(answer(call.id(), "second")).await;
     assert_eq!((answered.text(), answered.run.attempt()), ("second", 1));

@@ -27,7 +27,7 @@ const LONG: Duration = Duration::from_secs(3600);
 
 /// Brings every stored deadline forward to the past.
 async fn let_time_pass(db: &Db) {
-    db.execute("UPDATE a2a_runs SET deadline_ms = 0 WHERE deadline_ms IS NOT NULL").await;
+    db.execute("UPDATE a2a_jobs SET deadline_ms = 0 WHERE deadline_ms IS NOT NULL").await;
 }
 
 async fn assert_times_out(db: &Db, server: &mut Server, witness: Witness, code: &str) {
@@ -35,7 +35,7 @@ async fn assert_times_out(db: &Db, server: &mut Server, witness: Witness, code: 
     assert_eq!((&task.status.state, reason(&task.status).as_deref()), (&Failed, Some(code)));
     assert_eq!(server.next_cancel().await.task_id, task.id);
     assert!(server.is_uncalled());
-    assert_eq!(db.rows_in(&format!("a2a_runs WHERE task_id = '{}'", task.id)).await, 0);
+    assert_eq!(db.rows_in(&format!("a2a_jobs WHERE task_id = '{}'", task.id)).await, 0);
 }
 
 async fn a_run_past_its_deadline_is_failed_stopped_and_announced(db: &Db) {
@@ -134,7 +134,7 @@ async fn an_answer_or_a_workers_status_ends_the_wait(db: &Db) {
     let_time_pass(db).await;
 
     assert_eq!(server.failure(&left).await.unwrap(), "input-deadline");
-    eventually("the stale wait goes", async || db.rows_in("a2a_runs").await == 1).await;
+    eventually("the stale wait goes", async || db.rows_in("a2a_jobs").await == 1).await;
     assert_eq!(server.task(&edited).await.status.state, Working);
     assert_eq!(server.task(call.id()).await.status.state, InputRequired);
 }

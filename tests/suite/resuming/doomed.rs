@@ -9,7 +9,7 @@ use crate::support::wire::*;
 use crate::support::*;
 
 pub async fn obey(url: &str, mut orders: Orders) {
-    let mut server = Server::start(&Db::at(url)).await;
+    let mut server = Server::with(&Db::at(url), |it| it.replica_name("doomed")).await;
     report("ready");
     let mut current: Option<Call> = None;
     while let Some(order) = orders.recv().await {
@@ -42,8 +42,8 @@ pub async fn obey(url: &str, mut orders: Orders) {
 /// A doomed replica's lease is long, so that on a loaded machine it is not lost too soon. Its
 /// claims on webhooks end with it, and need not be waited out.
 pub async fn expire_leases(db: &Db) {
-    db.execute("UPDATE a2a_tasks SET lease_expires_ms = 0 WHERE lease_token IS NOT NULL").await;
-    db.execute("UPDATE a2a_deliveries SET due_ms = 0 WHERE claim IS NOT NULL").await;
+    db.execute("UPDATE a2a_heartbeats SET period_ms = 0 WHERE name = 'doomed'").await;
+    db.execute("UPDATE a2a_outbox SET due_ms = 0 WHERE claim IS NOT NULL").await;
 }
 
 pub struct Doomed {

@@ -27,16 +27,17 @@ async fn its_runs_keep_their_leases_until_they_finish_and_then_nothing_is_left(d
     call.status(Working).await;
     drop(handler);
     for _ in 0..3 {
-        let expiry = async || db.number("SELECT lease_expires_ms FROM a2a_tasks").await;
-        let before = expiry().await;
-        eventually("the lease is renewed", async || expiry().await > before).await;
+        let beats = async || db.number("SELECT coalesce(max(beat), 0) FROM a2a_heartbeats").await;
+        let before = beats().await;
+        eventually("its heart beats", async || beats().await > before).await;
     }
     call.complete().await;
     assert_eq!(ending(events).await, Some(Completed));
     assert!(soon(calls.recv()).await.is_none());
+    eventually("it signs off", async || db.rows_in("a2a_heartbeats").await == 0).await;
 }
 
-/// On one thread, the handler is dropped while its first search for parked runs is under way.
+/// On one thread, the handler is dropped while its first search for queued runs is under way.
 #[tokio::test]
 async fn it_claims_no_run_that_it_would_not_renew() {
     let db = Db::sqlite();

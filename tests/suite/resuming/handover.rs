@@ -23,7 +23,6 @@ on_both!(
     a_plain_executor_starts_its_turn_again,
     without_resuming_a_shutdown_fails_running_and_queued_tasks,
     a_run_that_nobody_has_taken_can_be_canceled,
-    a_run_waits_for_as_long_as_its_agent_has_a_replica,
 );
 
 async fn a_live_replica_takes_over_without_waiting_for_the_lease(db: &Db) {
@@ -107,7 +106,7 @@ async fn a_run_that_ends_within_the_drain_is_not_handed_over(db: &Db) {
     };
     soon(futures::future::join(server.handler.shutdown(60 * PATIENCE), finish)).await;
     assert_eq!(server.task(call.id()).await.status.state, Completed);
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }
 
 /// Writes `1` and appends `2`. Then it completes or hangs.
@@ -154,7 +153,7 @@ async fn without_resuming_a_shutdown_fails_running_and_queued_tasks(db: &Db) {
     for id in [running.id(), &queued.id] {
         assert_eq!(server.failure(id).await.unwrap(), "shutdown");
     }
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }
 
 async fn a_run_that_nobody_has_taken_can_be_canceled(db: &Db) {
@@ -162,31 +161,10 @@ async fn a_run_that_nobody_has_taken_can_be_canceled(db: &Db) {
     let call = old.work("hello").await;
     call.save("one").await;
     old.shut_down().await;
-    assert_eq!(old.client.cancel(call.id()).await.unwrap().status.state, Canceled);
-    assert_eq!(db.rows_in("a2a_runs WHERE checkpoint IS NOT NULL").await, 0);
+    assert_eq!(old.store.cancel(call.id()).await.unwrap().status.state, Canceled);
 
-    let mut new = Server::short_lived(db).await;
-    assert_eq!(new.next_cancel().await.task_id, call.id());
+    let mut new = Server::start(db).await;
+    new.assert_told(call.id(), Some("one")).await;
     assert!(new.is_uncalled() && old.is_uncalled());
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
-}
-
-async fn a_run_waits_for_as_long_as_its_agent_has_a_replica(db: &Db) {
-    let capped = |name| Server::with(db, move |it| it.agent_name(name).max_runs(1));
-    let (mut poet, mut clerk) = (capped("poet").await, capped("clerk").await);
-    let (_first, form) = (poet.work("first").await, clerk.work("form").await);
-    let second = poet.queue(say("second")).await.unwrap();
-    poet.shut_down().await;
-    clerk.shut_down().await;
-    db.execute("UPDATE a2a_tasks SET lease_expires_ms = 0").await;
-
-    // It takes the first, and has no room for the second.
-    let mut poet = capped("poet").await;
-    let first = poet.next_call().await;
-    let is_kept = async || db.rows_in("a2a_tasks WHERE lease_expires_ms = 0").await == 1;
-    eventually("the second is kept", is_kept).await;
-    let stranger = Server::short_lived(db).await;
-    assert_eq!(stranger.failure(form.id()).await.unwrap(), "replica-lost");
-    first.complete().await;
-    assert_eq!(poet.next_call().await.id(), second.id);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }

@@ -6,7 +6,7 @@ mod deadlines;
 pub mod doomed;
 mod dropping;
 mod handover;
-mod puppet;
+pub mod puppet;
 mod queue;
 mod run_transactions;
 pub mod server;

@@ -10,7 +10,7 @@ use crate::support::*;
 
 pub struct Puppet {
     pub calls: mpsc::UnboundedSender<Call>,
-    pub cancels: mpsc::UnboundedSender<ExecutorContext>,
+    pub cancels: mpsc::UnboundedSender<(ExecutorContext, RunContext)>,
 }
 
 /// One call of the agent. Dropping it ends the agent's stream.
@@ -35,11 +35,12 @@ impl DurableAgent for Puppet {
         })
     }
 
-    fn cancel(
+    fn cancel_run(
         &self,
         context: ExecutorContext,
+        run: RunContext,
     ) -> BoxStream<'static, Result<StreamResponse, A2AError>> {
-        let _ = self.cancels.send(context);
+        let _ = self.cancels.send((context, run));
         stream::empty().boxed()
     }
 }

@@ -150,7 +150,7 @@ async fn any_replica_with_room_takes_a_queued_message(db: &Db) {
     let call = other.next_call().await;
     assert_eq!(call.id(), id);
     call.write("a").await;
-    assert_eq!(db.rows_in("a2a_runs WHERE phase = 'queued'").await, 1);
+    assert_eq!(db.rows_in("a2a_jobs WHERE state = 'queued'").await, 1);
     call.complete().await;
     assert_eq!(rest(own).await.iter().map(state_of).collect::<Vec<_>>(), [None, Some(Completed)]);
     assert_eq!(other.next_call().await.text(), "second");

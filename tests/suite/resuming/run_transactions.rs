@@ -61,7 +61,7 @@ async fn a_row_its_events_and_its_checkpoint_commit_together<DB: Shop>(db: &Db, 
     call.step(transaction.commit(&"booked")).await;
     assert_eq!(server.task(call.id()).await.chunks(), ["before", "tea"]);
     assert_eq!(orders(db).await, ["tea"]);
-    assert_eq!(db.texts("SELECT checkpoint FROM a2a_runs").await, [r#""booked""#]);
+    assert_eq!(db.texts("SELECT checkpoint FROM a2a_jobs").await, [r#""booked""#]);
     call.append("after").await;
     call.complete().await;
     assert_eq!(witness.agreed_ending(&server).await.chunks(), ["before", "tea", "after"]);
@@ -77,7 +77,7 @@ async fn the_ending_can_be_in_the_transaction<DB: Shop>(db: &Db, pool: &Pool<DB>
     assert_eq!(server.task(call.id()).await.status.state, Working);
     call.step(transaction.commit(&())).await;
     assert_eq!(witness.agreed_ending(&server).await.chunks(), ["before", "tea"]);
-    assert_eq!((orders(db).await, db.rows_in("a2a_runs").await), (vec!["tea".to_owned()], 0));
+    assert_eq!((orders(db).await, db.rows_in("a2a_jobs").await), (vec!["tea".to_owned()], 0));
 }
 
 async fn dropping_it_takes_back_the_row_and_the_events<DB: Shop>(db: &Db, pool: &Pool<DB>) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use a2a::*;
 use a2a_server::{ExecutorContext, HttpPushSenderConfig};
-use a2a_sql_store::{REASON_KEY, ReplicaHandler, ReplicaHandlerBuilder, SqlTaskStore};
+use a2a_sql_store::{REASON_KEY, ReplicaHandler, ReplicaHandlerBuilder, RunContext, SqlTaskStore};
 use serde_json::json;
 use tokio::sync::mpsc;
 
@@ -20,7 +20,7 @@ pub struct Server {
     pub store: SqlTaskStore,
     pub client: Client,
     calls: mpsc::UnboundedReceiver<Call>,
-    cancels: mpsc::UnboundedReceiver<ExecutorContext>,
+    cancels: mpsc::UnboundedReceiver<(ExecutorContext, RunContext)>,
 }
 
 pub fn with_webhooks(builder: ReplicaHandlerBuilder) -> ReplicaHandlerBuilder {
@@ -63,7 +63,15 @@ impl Server {
     }
 
     pub async fn next_cancel(&mut self) -> ExecutorContext {
-        soon(self.cancels.recv()).await.unwrap()
+        soon(self.cancels.recv()).await.unwrap().0
+    }
+
+    /// Waits for the agent to be told that this task has ended.
+    pub async fn assert_told(&mut self, id: &str, checkpoint: Option<&str>) -> ExecutorContext {
+        let (context, run) = soon(self.cancels.recv()).await.unwrap();
+        let saved: Option<String> = run.checkpoint().unwrap();
+        assert_eq!((&*context.task_id, saved.as_deref()), (id, checkpoint));
+        context
     }
 
     pub fn is_uncalled(&self) -> bool {
@@ -116,6 +124,12 @@ impl Server {
     /// To the database this is a crash: the replica writes nothing more.
     pub async fn crash(self) {
         self.store.close().await;
+    }
+
+    /// Waits for the task to end, and returns its state.
+    pub async fn ending(&self, id: &str) -> TaskState {
+        eventually("it ends", async || self.task(id).await.status.state.is_terminal()).await;
+        self.task(id).await.status.state
     }
 
     /// Waits for the task to fail, and returns its reason.

@@ -127,7 +127,7 @@ async fn a_missing_id_is_made_up_unless_it_means_an_empty_one(db: &Db) {
 
 async fn a_dry_run_knows_that_a_running_task_is_not_replaced(db: &Db) {
     db.store().await.put(working("t")).await.unwrap();
-    db.execute("UPDATE a2a_tasks SET lease_token = 1, lease_expires_ms = 9000000000000").await;
+    db.execute("UPDATE a2a_tasks SET lease_token = 1").await;
     let report = import(&db.store().await, &json!(completed("t"))).await;
     assert_eq!((report.replaced, report.problem_count), (0, 1));
 }

@@ -12,7 +12,11 @@ use url::Url;
 
 /// Any other table is taken to hang on a task, so that no new one is overlooked.
 const TABLES_OF_NO_TASK: [&str; 4] =
-    ["a2a_format", "a2a_migrations", "a2a_replicas", "a2a_task_counts"];
+    ["a2a_format", "a2a_migrations", "a2a_heartbeats", "a2a_task_counts"];
+
+/// SQLite keeps these tables of format 2, empty.
+const RETIRED_TABLES: [&str; 4] =
+    ["a2a_deliveries", "a2a_replicas", "a2a_run_requests", "a2a_runs"];
 
 pub struct Db {
     pub url: String,
@@ -123,7 +127,8 @@ impl Db {
                 "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()",
             ))
             .await;
-        tables.retain(|table| table.starts_with("a2a_"));
+        tables
+            .retain(|table| table.starts_with("a2a_") && !RETIRED_TABLES.contains(&table.as_str()));
         tables.sort();
         tables
     }
@@ -186,7 +191,7 @@ impl Db {
                  RETURN NULL; END $$",
             )
             .await;
-            for table in ["a2a_tasks", "a2a_replicas"] {
+            for table in ["a2a_tasks", "a2a_heartbeats"] {
                 let trigger = format!("CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON {table}");
                 self.execute(&format!("{trigger} EXECUTE FUNCTION refuse()")).await;
             }

@@ -150,7 +150,7 @@ impl Webhook {
         let event = first.as_object().unwrap().values().next().unwrap();
         let id = event.get("taskId").unwrap_or(&event["id"]).as_str().unwrap();
         // Once the task's delivery is gone, nothing more can be sent.
-        let delivery = format!("a2a_deliveries WHERE task_id = '{id}'");
+        let delivery = format!("a2a_outbox WHERE task_id = '{id}'");
         eventually("the delivery ends", async || db.rows_in(&delivery).await == 0).await;
         assert_eq!(self.times_heard(text), 1, "{text}");
     }

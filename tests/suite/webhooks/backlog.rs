@@ -66,11 +66,11 @@ async fn a_replica_that_has_lost_a_claim_takes_longer_ones(db: &Db) {
     server.client.send(hook.with("done")).await.unwrap();
     hook.until_requests(1).await;
     let seconds_left = async || {
-        let expiry = db.number("SELECT due_ms FROM a2a_deliveries").await;
+        let expiry = db.number("SELECT due_ms FROM a2a_outbox").await;
         expiry / 1000 - time::OffsetDateTime::now_utc().unix_timestamp()
     };
     assert!(seconds_left().await <= 10);
-    db.execute("UPDATE a2a_deliveries SET claim = 1, due_ms = 1").await;
+    db.execute("UPDATE a2a_outbox SET claim = 1, due_ms = 1").await;
     eventually("a longer claim", async || seconds_left().await > 15).await;
 
     hook.set(Up);
@@ -124,7 +124,7 @@ async fn a_try_from_outside_never_gives_a_delivery_up(db: &Db) {
     }
     hook.set(Up);
     assert_eq!(server.store.deliver(&id, &unguarded(), retrying_for(0)).await.unwrap(), []);
-    assert_eq!((hook.heard(), db.rows_in("a2a_deliveries").await), (whole_run(1), 0));
+    assert_eq!((hook.heard(), db.rows_in("a2a_outbox").await), (whole_run(1), 0));
 }
 
 async fn retention_keeps_a_task_while_its_ending_is_owed(db: &Db) {

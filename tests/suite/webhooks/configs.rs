@@ -103,7 +103,7 @@ async fn a_deleted_config_or_task_gets_nothing_more(db: &Db) {
             true => assert!(server.store.delete(&id).await.unwrap()),
             false => server.store.push_configs().delete_all(&id).await.unwrap(),
         }
-        assert_eq!(db.rows_in("a2a_deliveries").await, 0);
+        assert_eq!(db.rows_in("a2a_outbox").await, 0);
         // A sender looks at its config again once 25 ms have passed.
         hook.set(Slow(50));
         eventually("the sender stops", async || server.store.stats().watched_tasks == 0).await;

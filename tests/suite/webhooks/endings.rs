@@ -33,7 +33,7 @@ async fn a_shutdown_announces_the_runs_that_it_fails(db: &Db) {
     let _run = server.client.stream_to_first_chunk(hook.with("chunks=1 hang")).await;
     server.stop().await;
     assert_eq!(hook.heard(), "working 1 failed");
-    assert_eq!(db.rows_in("a2a_deliveries").await, 0);
+    assert_eq!(db.rows_in("a2a_outbox").await, 0);
 }
 
 async fn a_shutdown_leaves_what_it_could_not_send_to_another_replica(db: &Db) {

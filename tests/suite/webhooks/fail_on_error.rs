@@ -44,7 +44,7 @@ async fn a_failed_delivery_stops_the_run_and_what_was_missed_stays_owed(db: &Db)
     assert_eq!(task.status.state, Failed);
     assert_eq!(reason(&task.status).as_deref(), Some("webhook-failed"));
     assert!(!serde_json::json!(task).to_string().contains("secret"));
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
     let entry = server.store.timeline(&task.id).await.unwrap().pop().unwrap();
     assert_eq!((&*entry.cause, entry.replica.as_deref()), ("webhook-failed", Some("web")));
 
@@ -58,11 +58,11 @@ async fn a_failed_delivery_stops_the_run_and_what_was_missed_stays_owed(db: &Db)
 async fn it_fails_a_task_that_waits_for_input(db: &Db) {
     let (server, hook) = (strict_server(db).await, Receiver::start(Holding));
     let asking = server.client.send(hook.with("ask")).await.unwrap();
-    assert_eq!((asking.status.state, db.rows_in("a2a_runs").await), (InputRequired, 1));
+    assert_eq!((asking.status.state, db.rows_in("a2a_jobs").await), (InputRequired, 1));
     hook.set(Down);
     let failed = server.client.wait_for_state(&asking.id, Failed).await;
     assert_eq!(reason(&failed.status).as_deref(), Some("webhook-failed"));
-    assert_eq!(db.rows_in("a2a_runs").await, 0);
+    assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }
 
 async fn a_task_that_has_ended_keeps_its_ending(db: &Db) {
@@ -106,7 +106,7 @@ async fn a_cancel_during_a_request_repeats_nothing(db: &Db) {
     let _events = server.client.sdk.send_streaming_message(&hook.with("hang")).await.unwrap();
     hook.until_requests(1).await;
     server.store.cancel(&all_tasks(&server.store).await[0].id).await.unwrap();
-    eventually("the run has stopped", async || db.rows_in("a2a_runs").await == 0).await;
+    eventually("the run has stopped", async || db.rows_in("a2a_jobs").await == 0).await;
     hook.set(Up);
     until_all_delivered(db).await;
     assert_eq!((hook.heard().as_str(), hook.requests()), ("working canceled", 2));

@@ -15,7 +15,7 @@ on_postgres!(
 
 async fn lock_deliveries(db: &Db, condition: &str) -> sqlx::AnyConnection {
     let mut locker = db.connection().await;
-    let lock = format!("BEGIN; SELECT 1 FROM a2a_deliveries WHERE {condition} FOR SHARE");
+    let lock = format!("BEGIN; SELECT 1 FROM a2a_outbox WHERE {condition} FOR SHARE");
     sqlx::raw_sql(sqlx::AssertSqlSafe(lock)).execute(&mut locker).await.unwrap();
     locker
 }
@@ -27,7 +27,7 @@ async fn a_renewal_that_meets_a_lock_is_made_once_it_is_released(db: &Db) {
     let free = server.client.send(hook.with("done")).await.unwrap().id;
     hook.until_requests(2).await;
     let expiry = async |id| {
-        db.number(&format!("SELECT due_ms FROM a2a_deliveries WHERE task_id = '{id}'")).await
+        db.number(&format!("SELECT due_ms FROM a2a_outbox WHERE task_id = '{id}'")).await
     };
     let mut locker = lock_deliveries(db, &format!("task_id = '{locked}'")).await;
     let before = (expiry(&locked).await, expiry(&free).await);
@@ -58,7 +58,7 @@ async fn a_delivery_that_stays_locked_is_not_polled_even_after_other_sends(db: &
 
     let other = Receiver::start(Up);
     server.client.send(other.with("done")).await.unwrap();
-    eventually("the other is sent", async || db.rows_in("a2a_deliveries").await == 1).await;
+    eventually("the other is sent", async || db.rows_in("a2a_outbox").await == 1).await;
     assert_is_idle(&server).await;
 
     hook.set(Up);
@@ -73,8 +73,8 @@ async fn locked_deliveries_that_fall_due_one_by_one_are_not_polled(db: &Db) {
     futures::future::try_join_all(sends).await.unwrap();
     first.stop().await;
     db.execute(
-        "UPDATE a2a_deliveries d SET claim = NULL, due_ms = extract(epoch FROM now()) * 1000 \
-         + 100 * (SELECT count(*) FROM a2a_deliveries WHERE task_id < d.task_id)",
+        "UPDATE a2a_outbox d SET claim = NULL, due_ms = extract(epoch FROM now()) * 1000 \
+         + 100 * (SELECT count(*) FROM a2a_outbox WHERE task_id < d.task_id)",
     )
     .await;
     let _locker = lock_deliveries(db, "true").await;
@@ -95,7 +95,7 @@ async fn pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other(db: &Db)
     let free = first.client.send(other.with("done")).await.unwrap().id;
     first.stop().await;
     db.execute(&format!(
-        "UPDATE a2a_deliveries SET claim = NULL, due_ms = 1 + (task_id = '{free}')::int"
+        "UPDATE a2a_outbox SET claim = NULL, due_ms = 1 + (task_id = '{free}')::int"
     ))
     .await;
     let mut locker = lock_deliveries(db, "due_ms = 1").await;
@@ -103,7 +103,7 @@ async fn pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other(db: &Db)
     other.set(Up);
 
     let server = Server::start(db).await;
-    eventually("the other is sent", async || db.rows_in("a2a_deliveries").await == 300).await;
+    eventually("the other is sent", async || db.rows_in("a2a_outbox").await == 300).await;
     assert_eq!(other.heard_without_copies(), whole_run(0));
     pause(1500).await;
     assert_is_idle(&server).await;

@@ -70,7 +70,7 @@ pub fn with_owners(builder: ReplicaHandlerBuilder) -> ReplicaHandlerBuilder {
 
 /// Once no delivery is left, nothing more can be sent, so a receiver has heard all that it will.
 pub async fn until_all_delivered(db: &Db) {
-    eventually("no delivery is left", async || db.rows_in("a2a_deliveries").await == 0).await;
+    eventually("no delivery is left", async || db.rows_in("a2a_outbox").await == 0).await;
 }
 
 /// The task's only delivery, once `holds` is true of it.
@@ -96,7 +96,7 @@ pub async fn given_up(store: &SqlTaskStore, id: &str) -> Delivery {
 
 /// Waits until the delivery has caught up, and no replica holds it.
 pub async fn until_idle(db: &Db) {
-    let busy = "SELECT count(due_ms) FROM a2a_deliveries";
+    let busy = "SELECT count(due_ms) FROM a2a_outbox";
     eventually("the deliveries are idle", async || db.number(busy).await == 0).await;
 }
 

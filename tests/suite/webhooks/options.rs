@@ -22,7 +22,7 @@ async fn run_tasks(db: &Db, server: &Server, hook: &Receiver, count: usize) {
     for task in join_all((0..count).map(|_| server.client.send(hook.with("done")))).await {
         task.unwrap();
     }
-    let unclaimed = "SELECT count(*) - count(claim) FROM a2a_deliveries";
+    let unclaimed = "SELECT count(*) - count(claim) FROM a2a_outbox";
     eventually("all are claimed", async || db.number(unclaimed).await == 0).await;
 }
 
@@ -68,7 +68,7 @@ async fn a_long_overdue_delivery_is_found_while_another_host_is_busy(db: &Db) {
     late.set(Up);
     // By now a search has passed over the busy host.
     pause(1000).await;
-    db.execute(&format!("UPDATE a2a_deliveries SET due_ms = 1 WHERE task_id = '{id}'")).await;
+    db.execute(&format!("UPDATE a2a_outbox SET due_ms = 1 WHERE task_id = '{id}'")).await;
     assert_eq!(late.until("completed").await, whole_run(0));
 }
 

@@ -98,14 +98,14 @@ mod on_a_server {
 
     on_postgres!(
         runs_go_on_where_the_default_isolation_is_serializable,
-        leases_are_renewed_where_logging_in_takes_longer_than_a_renewal_may,
+        the_heartbeat_commits_where_logging_in_takes_longer_than_a_beat_may,
     );
 
-    async fn leases_are_renewed_where_logging_in_takes_longer_than_a_renewal_may(db: &Db) {
+    async fn the_heartbeat_commits_where_logging_in_takes_longer_than_a_beat_may(db: &Db) {
         let proxy = Proxy::start(&db.url).await;
         proxy.set_login_delay(1500);
         let _replica = Replica::start(&Server::on(&proxy.url)).await;
-        eventually("a renewal commits", async || db.rows_in("a2a_replicas").await == 1).await;
+        eventually("a beat commits", async || db.rows_in("a2a_heartbeats").await == 1).await;
     }
 
     async fn runs_go_on_where_the_default_isolation_is_serializable(db: &Db) {
@@ -113,12 +113,11 @@ mod on_a_server {
         let setting = "default_transaction_isolation = serializable";
         db.execute(&format!("ALTER DATABASE {name} SET {setting}")).await;
         let cluster = cluster_with_runs(server(db)).await;
-        // A renewal that takes a while meets a row that a chunk has changed since it began.
+        // A beat that takes a while overlaps with other replicas' beats, and with their reads of it.
         db.execute(
             "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS \
              'BEGIN PERFORM pg_sleep(0.15); RETURN NULL; END'; \
-             CREATE TRIGGER dawdle BEFORE UPDATE OF lease_expires_ms ON a2a_tasks \
-             FOR EACH STATEMENT WHEN (current_query() NOT LIKE '%a2a_apply%') \
+             CREATE TRIGGER dawdle BEFORE UPDATE ON a2a_heartbeats \
              EXECUTE FUNCTION dawdle()",
         )
         .await;

@@ -292,7 +292,7 @@ impl Cluster {
 
     /// The rows of runs, and of deliveries.
     async fn open_work(&self) -> (i64, i64) {
-        (self.db.rows_in("a2a_runs").await, self.db.rows_in("a2a_deliveries").await)
+        (self.db.rows_in("a2a_jobs").await, self.db.rows_in("a2a_outbox").await)
     }
 
     /// Lets everything end, and expects every promise to have been kept.

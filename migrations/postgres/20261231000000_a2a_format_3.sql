@@ -1,0 +1,400 @@
+-- a2a-sql-store, format 3. docs/schema.md describes every column.
+-- Stop every server of an earlier release first. One that stays connected gets errors from here on.
+-- Safe to run twice, since more than one migration ledger may list it.
+
+-- The lock that the store itself migrates under.
+SELECT pg_advisory_xact_lock(1630691699, 0);
+
+DO $format_3$
+DECLARE
+    old pg_class := (SELECT c FROM pg_class c WHERE oid = 'a2a_tasks'::regclass);
+    callers_path text := current_setting('search_path');
+    forced regclass[];
+    each_table regclass;
+    granted record;
+BEGIN
+IF EXISTS (SELECT FROM a2a_format WHERE format >= 3) THEN
+    RETURN;
+END IF;
+
+-- New objects go beside the old ones, even if another schema comes first in the path.
+PERFORM set_config('search_path', old.relnamespace::regnamespace::text, true);
+
+-- Writers lock a task before its other rows, so this order cannot deadlock with one.
+LOCK a2a_tasks, a2a_runs, a2a_deliveries, a2a_replicas;
+
+-- Row security must hide no row from the statements below.
+forced := ARRAY(SELECT oid FROM pg_class WHERE relforcerowsecurity
+    AND oid = ANY ('{a2a_tasks, a2a_runs, a2a_deliveries}'::regclass[]));
+FOREACH each_table IN ARRAY forced LOOP
+    EXECUTE format('ALTER TABLE %s NO FORCE ROW LEVEL SECURITY', each_table);
+END LOOP;
+
+-- A table that is renamed keeps its owner, grants and policies. The new names shut out old servers.
+ALTER TABLE a2a_replicas RENAME TO a2a_heartbeats;
+ALTER INDEX IF EXISTS a2a_replicas_pkey RENAME TO a2a_heartbeats_pkey;
+ALTER TABLE a2a_heartbeats
+    ADD period_ms bigint NOT NULL DEFAULT 0,
+    ADD beat      bigint NOT NULL DEFAULT 0,
+    ADD resumes   bigint NOT NULL DEFAULT 0,
+    ADD has_lock  bigint NOT NULL DEFAULT 0;
+
+ALTER TABLE a2a_deliveries RENAME TO a2a_outbox;
+ALTER INDEX IF EXISTS a2a_deliveries_pkey RENAME TO a2a_outbox_pkey;
+ALTER INDEX a2a_deliveries_due RENAME TO a2a_outbox_due;
+ALTER INDEX a2a_deliveries_owed RENAME TO a2a_outbox_owed;
+-- A server of release 1 could write a task without waking its deliveries.
+UPDATE a2a_outbox d SET
+    due_ms = date_part('epoch', now()) * 1000, owed_since_ms = date_part('epoch', now()) * 1000
+FROM a2a_tasks t
+WHERE t.id = d.task_id AND d.due_ms IS NULL AND d.tries = 0 AND d.sent_write_id <> t.write_id;
+
+ALTER TABLE a2a_runs RENAME TO a2a_jobs;
+ALTER INDEX IF EXISTS a2a_runs_pkey RENAME TO a2a_jobs_pkey;
+DROP INDEX a2a_runs_by_phase, a2a_runs_by_deadline;
+ALTER TABLE a2a_jobs RENAME phase TO state;
+ALTER TABLE a2a_jobs
+    DROP CONSTRAINT a2a_waits_are_not_leased,
+    DROP CONSTRAINT a2a_open_turns_are_leased,
+    DROP CONSTRAINT a2a_agents_run_on_replicas,
+    ADD crashes          bigint NOT NULL DEFAULT 0,
+    ADD has_asked        boolean NOT NULL DEFAULT false,
+    ADD run_at_ms        bigint,
+    ADD refused_since_ms bigint;
+
+-- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
+UPDATE a2a_jobs r SET state = 'stopped', deadline_ms = NULL, headers = NULL, request = NULL
+FROM a2a_tasks t WHERE t.id = r.task_id AND t.state = 'canceled' AND r.state <> 'waiting';
+DELETE FROM a2a_jobs r WHERE r.state <> 'stopped' AND NOT EXISTS (
+    SELECT FROM a2a_tasks t WHERE t.id = r.task_id AND CASE r.state
+        WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time
+            AND t.state IN ('input-required', 'auth-required')
+        ELSE t.lease_token = r.lease_token END);
+UPDATE a2a_jobs SET state = 'running', has_asked = true WHERE state = 'asked';
+UPDATE a2a_jobs SET state = 'awaiting-input' WHERE state = 'waiting';
+-- A turn from format 1 has a lease and no row. No replica has the id 0, so it is recovered.
+INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, has_asked)
+SELECT id, '', 'running', 0, updated_at, version, 1, state IN ('input-required', 'auth-required')
+FROM a2a_tasks WHERE lease_token IS NOT NULL ON CONFLICT DO NOTHING;
+-- The column stays, since an application's view may name it.
+UPDATE a2a_tasks SET lease_expires_ms = NULL WHERE lease_token IS NOT NULL;
+
+-- The checks name only today's states, so that a later format can add one.
+ALTER TABLE a2a_jobs
+    DROP lease_token,
+    DROP status_time,
+    ADD CONSTRAINT a2a_running_jobs_are_held CHECK (state <> 'running' OR replica_id IS NOT NULL),
+    ADD CONSTRAINT a2a_queued_jobs_are_resumable_or_tied
+        CHECK (state <> 'queued' OR (replica_id IS NULL) = (checkpoint_version IS NOT NULL)),
+    ADD CONSTRAINT a2a_waits_are_not_held CHECK (state <> 'awaiting-input' OR replica_id IS NULL),
+    ADD CONSTRAINT a2a_only_running_jobs_ask CHECK (state = 'running' OR NOT has_asked),
+    ADD CONSTRAINT a2a_delays_are_for_the_queue
+        CHECK (state NOT IN ('running', 'awaiting-input', 'stopped') OR run_at_ms IS NULL),
+    ADD CONSTRAINT a2a_stopped_jobs_keep_no_request
+        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL);
+CREATE INDEX a2a_jobs_queued
+    ON a2a_jobs (agent, coalesce(replica_id, 0), accepted_at) WHERE state = 'queued';
+CREATE INDEX a2a_jobs_held ON a2a_jobs (replica_id) WHERE replica_id IS NOT NULL;
+CREATE INDEX a2a_jobs_by_deadline
+    ON a2a_jobs (agent, deadline_ms) WHERE deadline_ms IS NOT NULL AND state <> 'running';
+CREATE INDEX a2a_jobs_stopped ON a2a_jobs (agent) WHERE state = 'stopped';
+
+FOREACH each_table IN ARRAY forced LOOP
+    EXECUTE format('ALTER TABLE %s FORCE ROW LEVEL SECURITY', each_table);
+END LOOP;
+
+-- The arguments of a2a_apply_v3. They are not the tables' row types, so that tables can grow.
+CREATE TYPE a2a_head_v3 AS (
+    id text, owner text, context_id text, state text, status_time text, version bigint,
+    write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
+    size bigint, status_size bigint, message_count bigint, artifact_count bigint,
+    folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
+    trim_version bigint, trim_since bigint, shard bigint, lease_token bigint, was_revision bigint);
+
+-- Applies a batch of planned writes in one round trip, with one statement for each kind of step.
+-- Returns the ids of those whose task was no longer at the revision they were planned against.
+-- Callers sort the batch by id, so batches do not deadlock.
+-- Plans are cached, so one made while a table was empty must not scan it: BETWEEN is an equality
+-- that can only be joined by an index lookup for each element, in the array's order.
+CREATE FUNCTION a2a_apply_v3(
+    inserts a2a_head_v3[], updates a2a_head_v3[], trims a2a_part_v1[], bodies a2a_part_v1[],
+    changes a2a_part_v1[], moves a2a_move_v1[], extras a2a_extra_v1[], deletes text[], texts text[],
+    sides jsonb, lock_wait_ms bigint
+) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashagg = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '1s'
+AS $$
+DECLARE
+    now_ms bigint := date_part('epoch', clock_timestamp()) * 1000;
+    -- The SET clause above puts the caller's value back when this function returns.
+    lock_wait text := set_config('lock_timeout', lock_wait_ms::text, true);
+    inserted bigint := 0;
+    updated bigint := 0;
+    stale text[] := '{}';
+    extra a2a_extra_v1;
+    own_shard integer := (moves[1]).shard;
+    side jsonb;
+    task text COLLATE "C";
+    edit jsonb;
+    job a2a_jobs;
+    entries bigint;
+BEGIN
+    IF cardinality(inserts) > 0 THEN
+        INSERT INTO a2a_tasks SELECT
+            w.id, w.owner, w.context_id, w.state, w.status_time, w.version, w.write_id,
+            w.revision, w.created_at, w.updated_at, w.ended_at, w.size, w.status_size,
+            w.message_count, w.artifact_count, w.folded_version, w.listed_version,
+            w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard, w.lease_token
+        FROM unnest(inserts) w ON CONFLICT (id) DO NOTHING;
+        GET DIAGNOSTICS inserted = ROW_COUNT;
+    END IF;
+    IF cardinality(updates) > 0 THEN
+        UPDATE a2a_tasks t SET
+            owner = w.owner, context_id = w.context_id, state = w.state,
+            status_time = w.status_time, version = w.version, write_id = w.write_id,
+            revision = w.revision, created_at = w.created_at, updated_at = w.updated_at,
+            ended_at = w.ended_at, size = w.size, status_size = w.status_size,
+            message_count = w.message_count, artifact_count = w.artifact_count,
+            folded_version = w.folded_version, listed_version = w.listed_version,
+            pending_size = w.pending_size, events_from = w.events_from,
+            trim_version = w.trim_version, trim_since = w.trim_since, lease_token = w.lease_token
+        FROM unnest(updates) w WHERE t.id BETWEEN w.id AND w.id AND t.revision = w.was_revision;
+        GET DIAGNOSTICS updated = ROW_COUNT;
+    END IF;
+    IF inserted + updated < cardinality(inserts) + cardinality(updates) THEN
+        stale := ARRAY(
+            SELECT w.id FROM unnest(inserts || updates) w
+            WHERE w.revision IS DISTINCT FROM (SELECT revision FROM a2a_tasks WHERE id = w.id));
+    END IF;
+
+    IF cardinality(trims) > 0 THEN
+        DELETE FROM a2a_task_changes c USING unnest(trims) w
+        WHERE c.task_id BETWEEN w.id AND w.id AND c.version <= w.version AND w.id <> ALL (stale);
+    END IF;
+    IF cardinality(bodies) > 0 THEN
+        INSERT INTO a2a_task_bodies
+        SELECT id, texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4]
+        FROM unnest(bodies) WHERE id <> ALL (stale)
+        ON CONFLICT (task_id) DO UPDATE SET
+            status = excluded.status, metadata = excluded.metadata,
+            history = excluded.history, artifacts = excluded.artifacts;
+    END IF;
+    IF cardinality(changes) > 0 THEN
+        INSERT INTO a2a_task_changes
+        SELECT id, version, write_id,
+            texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4], texts[at + 5], texts[at + 6]
+        FROM unnest(changes) WHERE id <> ALL (stale);
+    END IF;
+    FOREACH extra IN ARRAY extras LOOP
+        CONTINUE WHEN extra.id = ANY (stale);
+        IF extra.labels IS NOT NULL THEN
+            DELETE FROM a2a_task_labels l WHERE l.task_id = extra.id
+                AND (l.key, l.value) NOT IN (SELECT * FROM json_each_text(extra.labels));
+            INSERT INTO a2a_task_labels SELECT extra.id, * FROM json_each_text(extra.labels)
+            ON CONFLICT DO NOTHING;
+        END IF;
+        IF extra.push IS NOT NULL THEN
+            DELETE FROM a2a_push_configs WHERE task_id = extra.id;
+            INSERT INTO a2a_push_configs
+            SELECT extra.id, n - 1, item ->> 'config_id', item ->> 'key_id', item ->> 'config'
+            FROM json_array_elements(extra.push) WITH ORDINALITY p (item, n);
+        END IF;
+    END LOOP;
+
+    -- A count is the sum of its shards, so any shard will do. A transaction writes only to one whose
+    -- advisory lock it could take at once, and so never waits for another's counts.
+    IF cardinality(moves) > 0 THEN
+        WHILE NOT pg_try_advisory_xact_lock(1630691701, own_shard) LOOP
+            own_shard := own_shard + 1;
+        END LOOP;
+        INSERT INTO a2a_task_counts AS c
+        SELECT owner, state, own_shard, sum(tasks) FROM unnest(moves) WHERE id <> ALL (stale)
+        GROUP BY 1, 2
+        ON CONFLICT (owner, state, shard) DO UPDATE SET tasks = c.tasks + excluded.tasks;
+    END IF;
+    IF cardinality(deletes) > 0 THEN
+        DELETE FROM a2a_tasks WHERE id = ANY (deletes) AND id <> ALL (stale);
+    END IF;
+    IF sides IS NULL THEN
+        RETURN stale;
+    END IF;
+
+    FOR side IN SELECT jsonb_array_elements(sides) LOOP
+        task := side ->> 'id';
+        CONTINUE WHEN task = ANY (stale);
+        edit := side -> 'run';
+        job := jsonb_populate_record(NULL::a2a_jobs, edit);
+        job.deadline_ms := coalesce(job.deadline_ms, now_ms + (edit ->> 'deadline_in_ms')::bigint);
+        CASE edit ->> 'edit'
+        WHEN 'put' THEN
+            DELETE FROM a2a_jobs WHERE task_id = task;
+            INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version,
+                attempt, crashes, has_asked, deadline_ms, checkpoint_version, cancel, key_id,
+                headers, prior, checkpoint, checkpoint_task, request)
+            VALUES (task, job.agent, job.state, job.replica_id, job.accepted_at,
+                job.accepted_version, job.attempt, job.crashes, job.has_asked, job.deadline_ms,
+                job.checkpoint_version, job.cancel, job.key_id, job.headers, job.prior,
+                job.checkpoint, job.checkpoint_task, job.request);
+        WHEN 'update' THEN
+            UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id,
+                attempt = job.attempt, crashes = job.crashes, has_asked = job.has_asked,
+                deadline_ms = coalesce(deadline_ms, job.deadline_ms),
+                run_at_ms = now_ms + (edit ->> 'delay_ms')::bigint,
+                refused_since_ms = CASE WHEN edit ->> 'refused_for_ms' IS NOT NULL
+                    THEN coalesce(refused_since_ms, now_ms) END,
+                checkpoint_version = coalesce(job.checkpoint_version, checkpoint_version),
+                checkpoint = coalesce(job.checkpoint, checkpoint),
+                checkpoint_task = CASE WHEN job.checkpoint_version IS NULL
+                    THEN coalesce(job.checkpoint_task, checkpoint_task) END
+            WHERE task_id = task;
+        WHEN 'close' THEN
+            UPDATE a2a_jobs SET state = job.state, deadline_ms = job.deadline_ms, cancel = job.cancel,
+                replica_id = CASE job.state WHEN 'stopped'
+                    THEN coalesce(replica_id, CASE agent WHEN job.agent THEN job.replica_id END) END,
+                has_asked = false, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL,
+                headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL
+            WHERE task_id = task;
+        WHEN 'delete' THEN
+            DELETE FROM a2a_jobs WHERE task_id = task;
+        ELSE
+            NULL;
+        END CASE;
+
+        edit := side -> 'deliveries';
+        IF edit -> 'prune' THEN
+            DELETE FROM a2a_outbox WHERE task_id = task
+                AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = task);
+        END IF;
+        IF edit ->> 'agent' IS NOT NULL THEN
+            INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id)
+            SELECT task, config_id, edit ->> 'agent',
+                (edit -> 'version')::bigint, (edit -> 'write_id')::bigint
+            FROM a2a_push_configs WHERE task_id = task ON CONFLICT DO NOTHING;
+        END IF;
+        IF edit -> 'wake' THEN
+            UPDATE a2a_outbox SET agent = coalesce(edit ->> 'agent', agent),
+                due_ms = coalesce(due_ms, now_ms), owed_since_ms = coalesce(owed_since_ms, now_ms),
+                tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END
+            WHERE task_id = task;
+        END IF;
+
+        -- An import brings these rows whole.
+        IF side ? 'restored' THEN
+            DELETE FROM a2a_outbox WHERE task_id = task;
+            INSERT INTO a2a_outbox
+            SELECT * FROM jsonb_populate_recordset(NULL::a2a_outbox, side #> '{restored,deliveries}');
+            INSERT INTO a2a_receipts
+            SELECT * FROM jsonb_populate_recordset(NULL::a2a_receipts, side #> '{restored,receipts}')
+            ON CONFLICT DO NOTHING;
+        END IF;
+
+        IF side ? 'timeline' THEN
+            SELECT coalesce(max(position), 0) INTO entries FROM a2a_timeline WHERE task_id = task;
+            INSERT INTO a2a_timeline
+            SELECT task, entries + n, (e -> 'at')::bigint, e ->> 'state', e ->> 'cause', e ->> 'replica'
+            FROM jsonb_array_elements(side -> 'timeline') WITH ORDINALITY added (e, n);
+            -- A task keeps its last 1,000 entries.
+            entries := entries + jsonb_array_length(side -> 'timeline');
+            IF entries > 1000 THEN
+                DELETE FROM a2a_timeline WHERE task_id = task AND position <= entries - 1000;
+            END IF;
+        END IF;
+    END LOOP;
+
+    -- A receipt's key may be another transaction's, so these come last and in key order.
+    FOR task, edit IN
+        SELECT value ->> 'id', value -> 'receipt' FROM jsonb_array_elements(sides)
+        WHERE value ? 'receipt' AND value ->> 'id' <> ALL (stale) ORDER BY value #>> '{receipt,key}'
+    LOOP
+        IF edit ->> 'edit' = 'put' THEN
+            DELETE FROM a2a_receipts WHERE key = edit ->> 'key' AND expires_ms < now_ms;
+            INSERT INTO a2a_receipts VALUES (edit ->> 'key', edit ->> 'content', task,
+                (edit -> 'version')::bigint, now_ms + (edit -> 'keep_ms')::bigint);
+        ELSE
+            UPDATE a2a_receipts SET reply_id = edit ->> 'reply_id'
+            WHERE task_id = task AND version = (edit -> 'version')::bigint;
+        END IF;
+    END LOOP;
+    RETURN stale;
+END
+$$;
+
+-- Whoever could call a2a_apply_v1 may call a2a_apply_v3, and nobody else.
+IF old.relowner <> (SELECT proowner FROM pg_proc WHERE oid = 'a2a_apply_v3'::regproc) THEN
+    EXECUTE format('ALTER FUNCTION a2a_apply_v3 OWNER TO %s', old.relowner::regrole);
+    EXECUTE format('ALTER TYPE a2a_head_v3 OWNER TO %s', old.relowner::regrole);
+END IF;
+FOR granted IN
+    SELECT CASE WHEN oid = 'a2a_apply_v3'::regproc THEN 'REVOKE ALL ON FUNCTION a2a_apply_v3 FROM %s'
+        ELSE 'GRANT EXECUTE ON FUNCTION a2a_apply_v3 TO %s' END AS command, grantee
+    FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner)))
+    WHERE oid = 'a2a_apply_v3'::regproc AND grantee <> proowner OR oid = 'a2a_apply_v1'::regproc
+    ORDER BY command DESC
+LOOP
+    EXECUTE format(granted.command,
+        CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END);
+END LOOP;
+DROP FUNCTION a2a_apply_v1, a2a_apply_v2;
+DROP TYPE a2a_head_v1;
+
+-- Also makes a DELETE typed by hand safe, whatever that session's search_path is. It takes a shard
+-- of the counts as a2a_apply_v3 does, so a DELETE that is left open holds up no other task.
+CREATE OR REPLACE FUNCTION a2a_task_deleted_v1() RETURNS trigger LANGUAGE plpgsql
+SET search_path = pg_catalog SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    own_shard integer := OLD.shard;
+    counted text COLLATE "C";
+BEGIN
+    PERFORM set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true);
+    DELETE FROM a2a_task_bodies WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_changes WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_labels WHERE task_id = OLD.id;
+    DELETE FROM a2a_push_configs WHERE task_id = OLD.id;
+    WHILE NOT pg_try_advisory_xact_lock(1630691701, own_shard) LOOP
+        own_shard := own_shard + 1;
+    END LOOP;
+    FOREACH counted IN ARRAY array_remove(ARRAY['', OLD.owner], NULL) LOOP
+        UPDATE a2a_task_counts SET tasks = tasks - 1
+        WHERE owner = counted AND state = OLD.state AND shard = own_shard;
+        IF NOT FOUND THEN
+            INSERT INTO a2a_task_counts VALUES (counted, OLD.state, own_shard, -1);
+        END IF;
+    END LOOP;
+    -- An owner's name goes with their last task. Only rows that cancel each other out can go.
+    IF OLD.owner IS NOT NULL THEN
+        IF (SELECT sum(tasks) FROM a2a_task_counts WHERE owner = OLD.owner) = 0 THEN
+            DELETE FROM a2a_task_counts WHERE owner = OLD.owner AND (state, shard) IN (
+                SELECT state, shard FROM (
+                    SELECT state, shard, sum(tasks) OVER (PARTITION BY state) AS total FROM (
+                        SELECT * FROM a2a_task_counts WHERE owner = OLD.owner
+                            AND CASE WHEN owner = OLD.owner
+                                THEN pg_try_advisory_xact_lock(1630691701, shard::integer) END
+                        FOR UPDATE SKIP LOCKED) held) summed
+                WHERE total = 0);
+        END IF;
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+-- It runs as its owner, so a role that may delete a task needs no rights on these tables.
+-- It runs before the delete, while row security still shows the task's rows.
+CREATE OR REPLACE FUNCTION a2a_task_deleted_v2() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    PERFORM set_config('search_path', format('pg_catalog, %I, pg_temp', TG_TABLE_SCHEMA), true);
+    DELETE FROM a2a_jobs WHERE task_id = OLD.id;
+    DELETE FROM a2a_outbox WHERE task_id = OLD.id;
+    DELETE FROM a2a_receipts WHERE task_id = OLD.id;
+    DELETE FROM a2a_timeline WHERE task_id = OLD.id;
+    RETURN OLD;
+END
+$$;
+
+INSERT INTO a2a_format VALUES (3, 3);
+PERFORM set_config('search_path', callers_path, true);
+
+END
+$format_3$;

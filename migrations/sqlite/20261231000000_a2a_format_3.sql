@@ -1,0 +1,151 @@
+-- a2a-sql-store, format 3. docs/schema.md describes every column.
+-- Stop every server of an earlier release first. One that stays connected gets errors from here on.
+-- Safe to run twice, since more than one migration ledger may list it. SQLite cannot repeat an
+-- ALTER TABLE, so what changes moves to new tables, and the old ones stay, empty.
+
+CREATE TABLE IF NOT EXISTS a2a_heartbeats (
+    id         INTEGER NOT NULL PRIMARY KEY,
+    name       TEXT NOT NULL,
+    agent      TEXT NOT NULL,
+    expires_ms INTEGER NOT NULL,
+    period_ms  INTEGER NOT NULL DEFAULT 0,
+    beat       INTEGER NOT NULL DEFAULT 0,
+    resumes    INTEGER NOT NULL DEFAULT 0,
+    has_lock   INTEGER NOT NULL DEFAULT 0
+);
+
+-- The large columns come last, so that a search never reads their pages.
+CREATE TABLE IF NOT EXISTS a2a_jobs (
+    task_id            TEXT NOT NULL PRIMARY KEY,
+    agent              TEXT NOT NULL,
+    state              TEXT NOT NULL,
+    replica_id         INTEGER,
+    accepted_at        INTEGER NOT NULL,
+    accepted_version   INTEGER NOT NULL,
+    attempt            INTEGER NOT NULL,
+    crashes            INTEGER NOT NULL DEFAULT 0,
+    has_asked          INTEGER NOT NULL DEFAULT 0,
+    deadline_ms        INTEGER,
+    run_at_ms          INTEGER,
+    refused_since_ms   INTEGER,
+    checkpoint_version INTEGER,
+    cancel             TEXT,
+    key_id             TEXT,
+    headers            TEXT,
+    prior              TEXT,
+    checkpoint         TEXT,
+    checkpoint_task    TEXT,
+    -- The checks name only today's states, so that a later format can add one.
+    CONSTRAINT a2a_running_jobs_are_held CHECK (state <> 'running' OR replica_id IS NOT NULL),
+    CONSTRAINT a2a_queued_jobs_are_resumable_or_tied
+        CHECK (state <> 'queued' OR (replica_id IS NULL) = (checkpoint_version IS NOT NULL)),
+    CONSTRAINT a2a_waits_are_not_held CHECK (state <> 'awaiting-input' OR replica_id IS NULL),
+    CONSTRAINT a2a_only_running_jobs_ask CHECK (state = 'running' OR NOT has_asked),
+    CONSTRAINT a2a_delays_are_for_the_queue
+        CHECK (run_at_ms IS NULL OR state NOT IN ('running', 'awaiting-input', 'stopped')),
+    CONSTRAINT a2a_stopped_jobs_keep_no_request
+        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL)
+);
+CREATE INDEX IF NOT EXISTS a2a_jobs_queued
+    ON a2a_jobs (agent, coalesce(replica_id, 0), accepted_at) WHERE state = 'queued';
+CREATE INDEX IF NOT EXISTS a2a_jobs_held ON a2a_jobs (replica_id) WHERE replica_id IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_by_deadline
+    ON a2a_jobs (agent, deadline_ms) WHERE deadline_ms IS NOT NULL AND state <> 'running';
+CREATE INDEX IF NOT EXISTS a2a_jobs_stopped ON a2a_jobs (agent) WHERE state = 'stopped';
+
+-- SQLite rewrites a whole row for each change, so a request that is large stays out of its job's.
+CREATE TABLE IF NOT EXISTS a2a_job_requests (
+    task_id TEXT NOT NULL PRIMARY KEY,
+    request TEXT NOT NULL
+);
+CREATE TRIGGER IF NOT EXISTS a2a_job_deleted AFTER DELETE ON a2a_jobs
+BEGIN
+    DELETE FROM a2a_job_requests WHERE task_id = OLD.task_id;
+END;
+
+CREATE TABLE IF NOT EXISTS a2a_outbox (
+    task_id       TEXT NOT NULL,
+    config_id     TEXT NOT NULL,
+    agent         TEXT NOT NULL,
+    sent_version  INTEGER NOT NULL,
+    sent_write_id INTEGER NOT NULL,
+    host          INTEGER NOT NULL DEFAULT 0,
+    claim         INTEGER,
+    due_ms        INTEGER,
+    owed_since_ms INTEGER,
+    tries         INTEGER NOT NULL DEFAULT 0,
+    first_try_ms  INTEGER,
+    last_try_ms   INTEGER,
+    PRIMARY KEY (task_id, config_id),
+    CONSTRAINT a2a_claims_expire CHECK (claim IS NULL OR due_ms IS NOT NULL)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS a2a_outbox_due ON a2a_outbox (agent, due_ms, host) WHERE due_ms IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_outbox_owed
+    ON a2a_outbox (owed_since_ms, task_id, config_id) WHERE owed_since_ms IS NOT NULL;
+
+CREATE TRIGGER IF NOT EXISTS a2a_task_deleted_3 AFTER DELETE ON a2a_tasks
+BEGIN
+    DELETE FROM a2a_jobs WHERE task_id = OLD.id;
+    DELETE FROM a2a_outbox WHERE task_id = OLD.id;
+END;
+
+-- A second run finds the old tables empty, and moves nothing.
+INSERT INTO a2a_heartbeats (id, name, agent, expires_ms) SELECT * FROM a2a_replicas;
+DELETE FROM a2a_replicas;
+
+-- A server of release 1 could write a task without waking its deliveries.
+UPDATE a2a_deliveries SET
+    due_ms = strftime('%s') * 1000, owed_since_ms = strftime('%s') * 1000
+WHERE due_ms IS NULL AND tries = 0
+    AND sent_write_id <> (SELECT write_id FROM a2a_tasks WHERE id = task_id);
+INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id, host, claim, due_ms,
+    owed_since_ms, tries, first_try_ms, last_try_ms)
+SELECT * FROM a2a_deliveries;
+DELETE FROM a2a_deliveries;
+
+-- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
+INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt,
+    has_asked, deadline_ms, checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task)
+SELECT task_id, agent,
+    CASE phase WHEN 'asked' THEN 'running' WHEN 'waiting' THEN 'awaiting-input' ELSE phase END,
+    replica_id, accepted_at, accepted_version, attempt, phase = 'asked', deadline_ms,
+    checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task
+FROM a2a_runs r CROSS JOIN a2a_tasks t ON t.id = r.task_id
+WHERE CASE phase
+    WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time
+        AND t.state IN ('input-required', 'auth-required')
+    ELSE t.lease_token = r.lease_token END;
+INSERT INTO a2a_job_requests (task_id, request)
+SELECT task_id, request FROM a2a_run_requests WHERE task_id IN (SELECT task_id FROM a2a_jobs);
+INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, cancel)
+SELECT task_id, agent, 'stopped', replica_id, accepted_at, accepted_version, attempt, cancel
+FROM a2a_runs r CROSS JOIN a2a_tasks t ON t.id = r.task_id
+WHERE t.state = 'canceled' AND phase <> 'waiting';
+DELETE FROM a2a_runs;
+DELETE FROM a2a_run_requests;
+
+-- A turn from format 1 has a lease and no row. No replica has the id 0, so it is recovered.
+INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, has_asked)
+SELECT id, '', 'running', 0, updated_at, version, 1, state IN ('input-required', 'auth-required')
+FROM a2a_tasks WHERE lease_token IS NOT NULL AND id NOT IN (SELECT task_id FROM a2a_jobs)
+    AND NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
+UPDATE a2a_tasks SET lease_expires_ms = NULL
+WHERE lease_token IS NOT NULL AND NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
+
+-- These shut out old servers. Each of their updates sets `lease_expires_ms`, which is no longer
+-- used. An insert of format 3 marks itself by setting it to the largest integer.
+CREATE TRIGGER IF NOT EXISTS a2a_old_update_refused BEFORE UPDATE OF lease_expires_ms ON a2a_tasks
+BEGIN
+    SELECT RAISE(ABORT, 'the database is now at format 3; upgrade a2a-sql-store');
+END;
+CREATE TRIGGER IF NOT EXISTS a2a_old_insert_refused BEFORE INSERT ON a2a_tasks
+WHEN NEW.lease_expires_ms IS NOT 9223372036854775807
+BEGIN
+    SELECT RAISE(ABORT, 'the database is now at format 3; upgrade a2a-sql-store');
+END;
+CREATE TRIGGER IF NOT EXISTS a2a_old_heartbeat_refused BEFORE INSERT ON a2a_replicas
+BEGIN
+    SELECT RAISE(ABORT, 'the database is now at format 3; upgrade a2a-sql-store');
+END;
+
+INSERT INTO a2a_format VALUES (3, 3) ON CONFLICT DO NOTHING;

@@ -1,0 +1,265 @@
+//! Finding the jobs that a replica must act on.
+//!
+//! A search that leads to a write passes over the jobs whose task someone else has locked, so that a
+//! lock holds up only its own task. Outside a transaction, its own locks end with the statement.
+
+use super::runs::{self, columns};
+use super::tasks::{ROW_COLUMNS, decode_row};
+use crate::db::sql::{Statement, list_statements};
+use crate::db::{Arg, Dialect, Fetch, Row};
+use crate::error::Result;
+use crate::model::fate::LONGEST_DELAY_MS;
+use crate::model::row::TaskRow;
+use crate::model::run::RunRow;
+
+list_statements!(COUNT_DUE, LOCK_DUE, COUNT_QUEUED, LOAD, OVERDUE, STOPPED, HOLDERS, HELD, OWN);
+
+/// One agent's jobs, as far as a handler's store may see them.
+#[derive(Clone, Copy)]
+pub(crate) struct Jobs<'a> {
+    pub owner: Option<&'a str>,
+    pub agent: &'a str,
+}
+
+/// The queue of an agent's resumable runs, or of those that are tied to one replica.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueKey<'a> {
+    pub jobs: Jobs<'a>,
+    pub tied_to: Option<i64>,
+}
+
+impl<'a> Jobs<'a> {
+    fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
+        [&[Arg::Text(self.owner.unwrap_or_default()), Arg::Text(self.agent)], more].concat()
+    }
+}
+
+impl<'a> QueueKey<'a> {
+    fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
+        self.jobs.with(&[&[Arg::Int(self.tied_to.unwrap_or(0))], more].concat())
+    }
+}
+
+pub(crate) struct FoundJob {
+    pub id: String,
+    /// The job and its task, as one statement saw them. Damage is an error here, and fails no other.
+    pub rows: Result<(RunRow, TaskRow)>,
+    /// Known even if the rows are damaged.
+    pub refused_for_ms: Option<i64>,
+}
+
+fn select_found(dialect: Dialect, condition: &str) -> String {
+    format!(
+        "SELECT {}, {} FROM a2a_jobs r {} WHERE {condition}{}",
+        columns(dialect),
+        ROW_COLUMNS,
+        dialect.join_free_task(),
+        dialect.skip_written("r"),
+    )
+}
+
+fn decode_found(rows: Vec<Row>) -> Result<Vec<FoundJob>> {
+    let decode = |row: &Row| {
+        let id = row.string(runs::WIDTH)?;
+        let rows = runs::decode(&id, row).and_then(|run| {
+            let task = decode_row(row, runs::WIDTH)?;
+            run.check_against(&task).map(|()| (run, task))
+        });
+        Ok(FoundJob {
+            id,
+            rows,
+            refused_for_ms: row.optional_int(runs::REFUSED_FOR).ok().flatten(),
+        })
+    };
+    rows.iter().map(decode).collect()
+}
+
+const IS_VISIBLE: &str = "($1 = '' OR (SELECT owner FROM a2a_tasks WHERE id = r.task_id) = $1)";
+const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.state = 'queued'";
+
+/// The jobs of a queue that may start now, but for those with from `$4` to `$5` crashes.
+/// A delay that is longer than any that we set shows that the clock has gone back.
+fn is_due(dialect: Dialect) -> String {
+    format!(
+        "{IN_QUEUE} AND r.crashes NOT BETWEEN $4 AND $5 AND coalesce(r.deadline_ms > {now}, true) \
+         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS}",
+        now = dialect.start_ms(),
+    )
+}
+
+/// Which of a queue's jobs to look for.
+pub(crate) struct Due<'a> {
+    pub queue: QueueKey<'a>,
+    /// Jobs with this many crashes are passed over.
+    pub without_crashes: std::ops::Range<i64>,
+}
+
+impl<'a> Due<'a> {
+    fn args(&self, limit: usize) -> Vec<Arg<'a>> {
+        let crashes = &self.without_crashes;
+        self.queue.with(&[crashes.start, crashes.end - 1, limit as i64].map(Arg::Int))
+    }
+}
+
+static COUNT_DUE: Statement = Statement::new(|dialect| {
+    let due = is_due(dialect);
+    format!(
+        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {due} AND {IS_VISIBLE} LIMIT $6) q"
+    )
+});
+
+/// Counts as far as `limit`. It takes no lock, so an idle replica writes nothing.
+pub(crate) async fn count_due(mut db: impl Fetch, due: &Due<'_>, limit: usize) -> Result<usize> {
+    Ok(Row::count(&db.fetch(COUNT_DUE.sql(), &due.args(limit)).await?)? as usize)
+}
+
+static LOCK_DUE: Statement = Statement::new(|dialect| {
+    select_found(dialect, &format!("{} ORDER BY r.accepted_at LIMIT $6", is_due(dialect)))
+});
+
+/// Locks the jobs whose messages came first, with their tasks.
+pub(crate) async fn lock_due(
+    mut db: impl Fetch,
+    due: &Due<'_>,
+    limit: usize,
+) -> Result<Vec<FoundJob>> {
+    decode_found(db.fetch(LOCK_DUE.sql(), &due.args(limit)).await?)
+}
+
+static COUNT_QUEUED: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} AND {IS_VISIBLE} \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5) q",
+        dialect.list("$4"),
+    )
+});
+
+/// Counts as far as `limit`, and leaves out the tasks in `except`.
+pub(crate) async fn count_queued(
+    mut db: impl Fetch,
+    queue: QueueKey<'_>,
+    except: &[String],
+    limit: i64,
+) -> Result<u64> {
+    let args = queue.with(&[Arg::Texts(except), Arg::Int(limit)]);
+    Row::count(&db.fetch(COUNT_QUEUED.sql(), &args).await?)
+}
+
+static LOAD: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT h.id, (SELECT count(*) FROM a2a_jobs WHERE replica_id = h.id) \
+         FROM a2a_heartbeats h WHERE agent = $1 AND resumes <> 0 AND expires_ms >= {}",
+        dialect.now_ms(),
+    )
+});
+
+/// The id of each replica that seems ready to resume this agent's runs, and how many it holds.
+pub(crate) async fn load(mut db: impl Fetch, agent: &str) -> Result<Vec<(i64, u64)>> {
+    let rows = db.fetch(LOAD.sql(), &[Arg::Text(agent)]).await?;
+    rows.iter().map(|row| Ok((row.int(0)?, row.int(1)? as u64))).collect()
+}
+
+static OVERDUE: Statement = Statement::new(|dialect| {
+    let condition = format!(
+        "r.agent = $2 AND r.deadline_ms <= {} AND r.state <> 'running' \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) ORDER BY r.deadline_ms LIMIT $4",
+        dialect.start_ms(),
+        dialect.list("$3"),
+    );
+    select_found(dialect, &condition)
+});
+
+/// The jobs that are past their deadline, and have no driver to notice that.
+pub(crate) async fn overdue(
+    mut db: impl Fetch,
+    jobs: Jobs<'_>,
+    except: &[String],
+    limit: i64,
+) -> Result<Vec<FoundJob>> {
+    decode_found(db.fetch(OVERDUE.sql(), &jobs.with(&[Arg::Texts(except), Arg::Int(limit)])).await?)
+}
+
+static STOPPED: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT r.task_id FROM a2a_jobs r WHERE r.agent = $2 AND r.state = 'stopped' \
+         AND coalesce(r.replica_id, $3) = $3 AND {IS_VISIBLE} \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5{}",
+        dialect.list("$4"),
+        dialect.skip_locked(),
+    )
+});
+
+/// The tasks of the stopped jobs that this replica may take.
+pub(crate) async fn stopped(
+    mut db: impl Fetch,
+    jobs: Jobs<'_>,
+    replica_id: i64,
+    except: &[String],
+    limit: i64,
+) -> Result<Vec<String>> {
+    let args = jobs.with(&[Arg::Int(replica_id), Arg::Texts(except), Arg::Int(limit)]);
+    db.fetch(STOPPED.sql(), &args).await?.iter().map(|row| row.string(0)).collect()
+}
+
+// Each step jumps to the next replica in the index, so the cost does not grow with the runs.
+static HOLDERS: Statement = Statement::new(|_| {
+    "WITH RECURSIVE holders (id) AS (\
+     SELECT min(replica_id) FROM a2a_jobs WHERE replica_id IS NOT NULL UNION ALL \
+     SELECT (SELECT min(replica_id) FROM a2a_jobs WHERE replica_id > h.id) FROM holders h \
+     WHERE h.id IS NOT NULL) SELECT id FROM holders WHERE id IS NOT NULL"
+        .into()
+});
+
+/// The replicas that hold any job, whether or not they have a heartbeat.
+pub(crate) async fn holders(mut db: impl Fetch) -> Result<Vec<i64>> {
+    db.fetch(HOLDERS.sql(), &[]).await?.iter().map(|row| row.int(0)).collect()
+}
+
+static HELD: Statement = Statement::new(|dialect| {
+    let condition = format!(
+        "r.replica_id = $2 AND coalesce((SELECT beat FROM a2a_heartbeats WHERE id = $2), -1) = $3 \
+         AND ($4 = 0 OR r.checkpoint_version IS NOT NULL OR r.state = 'stopped') \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $6",
+        dialect.list("$5"),
+    );
+    select_found(dialect, &condition)
+});
+
+/// A replica that is taken for dead.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct DeadReplica {
+    pub id: i64,
+    /// The beat at which it was judged. `None` if it had no heartbeat.
+    pub beat: Option<i64>,
+    /// Set while the judgement may be wrong. Only the jobs that lose nothing by that are found.
+    pub is_guess: bool,
+}
+
+/// The jobs of a dead replica, unless its heartbeat has moved since it was judged.
+pub(crate) async fn held(
+    mut db: impl Fetch,
+    owner: Option<&str>,
+    dead: DeadReplica,
+    except: &[String],
+    limit: i64,
+) -> Result<Vec<FoundJob>> {
+    let [id, beat, is_guess] =
+        [dead.id, dead.beat.unwrap_or(-1), dead.is_guess.into()].map(Arg::Int);
+    let owner = Arg::Text(owner.unwrap_or_default());
+    let args = [owner, id, beat, is_guess, Arg::Texts(except), Arg::Int(limit)];
+    decode_found(db.fetch(HELD.sql(), &args).await?)
+}
+
+static OWN: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT t.id, t.lease_token FROM a2a_jobs r {} \
+         WHERE r.replica_id = $1 AND t.lease_token IS NOT NULL",
+        dialect.join("a2a_tasks", "t", "id = r.task_id"),
+    )
+});
+
+/// The task's id and the token of each open turn that the database says this replica holds.
+pub(crate) async fn own(mut db: impl Fetch, replica_id: i64) -> Result<Vec<(String, i64)>> {
+    let rows = db.fetch(OWN.sql(), &[Arg::Int(replica_id)]).await?;
+    rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
+}
