@@ -32,7 +32,7 @@ pub struct Script {
 
 impl Script {
     pub const BUSY: Self = Self { chunks: None, pause_ms: 50, asks: false };
-    /// After its first chunk, only renewals keep the turn's lease.
+    /// After its first chunk, only its replica's heartbeat keeps the turn.
     pub const SILENT: Self = Self { pause_ms: 3_600_000, ..Self::BUSY };
     /// Long enough to be interrupted a few times.
     pub const LONG: Self = Self { chunks: Some(50), pause_ms: 30, asks: false };

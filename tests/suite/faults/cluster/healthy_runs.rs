@@ -12,7 +12,7 @@ use crate::support::*;
 
 on_both!(runs_go_on_while_the_applications_pool_is_used_up);
 
-/// Its lease is long enough to be renewed in time on a loaded machine.
+/// Its lease is long enough for its heartbeat to keep up on a loaded machine.
 fn server(db: &Db) -> Server {
     Server { lease_ms: 2000, ..Server::on(&db.url) }
 }
@@ -40,6 +40,8 @@ async fn runs_go_on_while_the_applications_pool_is_used_up(db: &Db) {
     cluster.replicas[0].order(Order::UseUpPool).await;
     cluster.pass_lease_periods(3).await;
     cluster.replicas[0].order(Order::FreePool).await;
+    // The heartbeat's connection must not depend on the threads that the pool's do.
+    cluster.replicas[0].order(Order::BlockThreads { ms: 2 * cluster.server.lease_ms }).await;
     assert_all_complete(cluster).await;
 }
 

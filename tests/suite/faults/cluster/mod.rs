@@ -198,6 +198,44 @@ impl Cluster {
         sqlx::raw_sql("ROLLBACK").execute(&mut holder).await.unwrap();
     }
 
+    /// Leaves a delete of an old task and a lock on two running ones open, as a person in psql might.
+    /// Other tasks must go on meanwhile.
+    async fn lock_by_hand(&mut self) {
+        let held = self
+            .db
+            .hold_open(
+                "DELETE FROM a2a_tasks WHERE id IN (SELECT id FROM a2a_tasks \
+                 WHERE ended_at IS NOT NULL LIMIT 1 FOR UPDATE SKIP LOCKED); \
+                 SELECT FROM a2a_tasks WHERE lease_token IS NOT NULL LIMIT 2 FOR UPDATE SKIP LOCKED",
+            )
+            .await;
+        self.start_watched_turn(0, Script::LONG).await;
+        pause(self.random.random_range(0..3 * self.server.lease_ms)).await;
+        drop(held);
+    }
+
+    /// Blocks all of one replica's threads for up to three lease periods.
+    async fn block_threads(&mut self) {
+        let ms = self.random.random_range(0..3 * self.server.lease_ms);
+        let replica = self.replicas.choose_mut(&mut self.random).unwrap();
+        replica.order(Order::BlockThreads { ms }).await;
+    }
+
+    /// Leaves the replicas no room to write for up to three lease periods.
+    async fn fill_disk(&mut self) {
+        let code = *["53100", "53200", "55000"].choose(&mut self.random).unwrap();
+        for is_full in [true, false] {
+            match self.db.is_postgres() {
+                true => self.db.refuse_writes(is_full.then_some(code)).await,
+                false => self
+                    .replicas
+                    .iter()
+                    .for_each(|it| it.process.limit_file_size(is_full.then_some(1))),
+            }
+            pause(u64::from(is_full) * self.random.random_range(0..3 * self.server.lease_ms)).await;
+        }
+    }
+
     /// Crashes Postgres, and leaves it down for up to two lease periods.
     async fn crash(&mut self, server: &OwnServer) {
         server.crash();

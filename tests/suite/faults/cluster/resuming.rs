@@ -1,4 +1,5 @@
-//! Kills, rolling restarts, pauses and outages in one run, with resuming on. No turn may fail.
+//! Kills, rolling restarts, pauses, outages, locks, blocked threads and full disks in one run, with
+//! resuming on. No turn may fail.
 
 use futures::future::{OptionFuture, join, join_all};
 use rand::prelude::*;
@@ -76,6 +77,7 @@ async fn storm(url: &str, postgres: Option<(&OwnServer, &Proxy)>) {
     let server = Server { resumes: true, max_runs: Some(4), ..Server::for_users(url) };
     let mut cluster = Cluster::start(server).await.with_users();
     let (mut kills, mut restarts, mut pauses, mut outages, mut cuts) = (0, 0, 0, 0, 0);
+    let (mut locks, mut blocks, mut full_disks) = (0, 0, 0);
     for n in 1..=setting("FAULTS", 6) {
         if n % 6 == 0 {
             restart_in_turn(&mut cluster).await;
@@ -104,10 +106,29 @@ async fn storm(url: &str, postgres: Option<(&OwnServer, &Proxy)>) {
             }
             _ => {}
         }
+        match n % 6 {
+            1 => {
+                match postgres {
+                    Some(_) => cluster.lock_by_hand().await,
+                    None => cluster.lock_sqlite().await,
+                }
+                locks += 1;
+            }
+            3 => {
+                cluster.block_threads().await;
+                blocks += 1;
+            }
+            5 => {
+                cluster.fill_disk().await;
+                full_disks += 1;
+            }
+            _ => {}
+        }
     }
     let faults = format!(
         "{kills} kills, {restarts} rolling restarts, {pauses} pauses past the lease, \
-         {outages} outages and {cuts} cut connections"
+         {outages} outages, {cuts} cut connections, {locks} locks held by hand, \
+         {blocks} blocked replicas and {full_disks} full disks"
     );
     let evidence = cluster.finish_and_report(&faults).await;
     assert!(repeats(&evidence.begun).count() > 0, "no turn was resumed");

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use a2a_server::HttpPushSenderConfig;
 use a2a_sql_store::{ReplicaHandler, ResumeOptions, SqlTaskStore};
@@ -43,6 +43,10 @@ pub enum Order {
     /// The application takes every connection of its pool.
     UseUpPool,
     FreePool,
+    /// Blocks every thread of the replica's runtime, as agents that call a blocking library would.
+    BlockThreads {
+        ms: u64,
+    },
     ShutDown {
         drain_ms: u64,
     },
@@ -99,6 +103,12 @@ impl Server {
                 Order::FinishTurns => _ = finish.send_replace(true),
                 Order::UseUpPool => taken.push(use_up.as_ref().expect("there is no pool")().await),
                 Order::FreePool => taken.clear(),
+                Order::BlockThreads { ms } => {
+                    let until = Instant::now() + Duration::from_millis(ms);
+                    let block = || async move { std::thread::sleep(until - Instant::now()) };
+                    let threads = tokio::runtime::Handle::current().metrics().num_workers();
+                    join_all((0..2 * threads).map(|_| tokio::spawn(block()))).await;
+                }
                 Order::ShutDown { drain_ms } => {
                     handler.shutdown(Duration::from_millis(drain_ms)).await
                 }
