@@ -71,6 +71,8 @@ DELETE FROM a2a_jobs r WHERE r.state <> 'stopped' AND NOT EXISTS (
             AND t.state IN ('input-required', 'auth-required')
         ELSE t.lease_token = r.lease_token END);
 UPDATE a2a_jobs SET state = 'running', has_asked = true WHERE state = 'asked';
+-- A run that waited in its replica's memory has no request, and is recovered with those that ran there.
+UPDATE a2a_jobs SET state = 'running' WHERE state = 'queued' AND replica_id IS NOT NULL;
 UPDATE a2a_jobs SET state = 'awaiting-input' WHERE state = 'waiting';
 -- A turn from format 1 has a lease and no row. No replica has the id 0, so it is recovered.
 INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, has_asked)

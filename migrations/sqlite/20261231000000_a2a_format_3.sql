@@ -104,10 +104,12 @@ SELECT * FROM a2a_deliveries;
 DELETE FROM a2a_deliveries;
 
 -- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
+-- A run that waited in its replica's memory has no request, and is recovered with those that ran there.
 INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt,
     has_asked, deadline_ms, checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task)
 SELECT task_id, agent,
-    CASE phase WHEN 'asked' THEN 'running' WHEN 'waiting' THEN 'awaiting-input' ELSE phase END,
+    CASE WHEN phase = 'waiting' THEN 'awaiting-input' WHEN replica_id IS NULL THEN 'queued'
+        ELSE 'running' END,
     replica_id, accepted_at, accepted_version, attempt, phase = 'asked', deadline_ms,
     checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task
 FROM a2a_runs r CROSS JOIN a2a_tasks t ON t.id = r.task_id

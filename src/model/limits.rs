@@ -14,6 +14,9 @@ pub const MAX_KEY_BYTES: usize = 512;
 /// The largest that `max_task_bytes` may be. A task and its changes must fit one database value.
 pub(crate) const TASK_BYTES_CEILING: usize = 256 << 20;
 
+/// The largest checkpoint that any setting allows.
+pub(crate) const MAX_CHECKPOINT_BYTES: usize = 64 << 20;
+
 /// How far the status that fails or cancels a task may take it past the limit.
 const LAST_STATUS_BYTES: i64 = 64 << 10;
 

@@ -3,6 +3,7 @@
 //! Nothing here waits, reads a clock or draws a random number, so every rule is tested by a table.
 
 mod accounting;
+pub(crate) mod belongings;
 pub(crate) mod body;
 pub(crate) mod cursor;
 pub(crate) mod delivery;

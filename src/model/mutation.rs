@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::delivery::DeliveryEdit;
+use serde::Serialize;
+
+use super::delivery::{DeliveryEdit, DeliveryRow};
 use super::push::PushRow;
-use super::receipt::ReceiptEdit;
+use super::receipt::{ReceiptEdit, ReceiptRow};
 use super::row::{ChangeRow, Labels, Payload, TaskRow};
 use super::run::RunEdit;
 use super::timeline::TimelineRow;
@@ -53,8 +55,16 @@ pub(crate) struct Related {
     pub run: Option<RunEdit>,
     pub deliveries: Option<DeliveryEdit>,
     pub receipt: Option<ReceiptEdit>,
+    pub restored: Option<Box<RestoredRows>>,
     /// Entries to add.
     pub timeline: Vec<TimelineRow>,
+}
+
+/// The rows that an import writes whole.
+#[derive(Serialize)]
+pub(crate) struct RestoredRows {
+    pub deliveries: Vec<DeliveryRow>,
+    pub receipts: Vec<ReceiptRow>,
 }
 
 impl Mutation {

@@ -60,3 +60,14 @@ pub(crate) enum ReceiptEdit {
     /// Notes that the whole answer was the message with this id, as JSON.
     Reply { version: i64, reply_id: String },
 }
+
+/// A row of `a2a_receipts`.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub(crate) struct ReceiptRow {
+    pub key: String,
+    pub content: String,
+    pub task_id: String,
+    pub version: i64,
+    pub expires_ms: i64,
+    pub reply_id: Option<String>,
+}

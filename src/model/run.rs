@@ -27,6 +27,12 @@ pub(crate) enum JobState {
     Stopped,
 }
 
+impl JobState {
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Queued | Self::Running)
+    }
+}
+
 /// The replica of a run whose real one is unknown. It has no heartbeat, so such a run is recovered.
 pub(crate) const NO_REPLICA: i64 = 0;
 
@@ -66,6 +72,38 @@ pub(crate) struct StoredRequest {
     pub prior: Option<String>,
     /// `None` if the run cannot be resumed.
     pub checkpoint_version: Option<i64>,
+}
+
+/// A job with all its columns, as a backup or a move carries it. The texts are JSON.
+#[derive(Clone, Default, PartialEq, Serialize)]
+pub(crate) struct WholeJob {
+    #[serde(flatten)]
+    pub row: RunRow,
+    /// On the database's clock.
+    pub deadline_ms: Option<i64>,
+    pub checkpoint_version: Option<i64>,
+    pub request: Option<String>,
+    pub key_id: Option<String>,
+    pub headers: Option<String>,
+    pub prior: Option<String>,
+    pub checkpoint: Option<String>,
+    /// The task at the checkpoint, unless that is the task as it is now.
+    pub checkpoint_task: Option<String>,
+    pub cancel: Option<String>,
+}
+
+impl WholeJob {
+    pub fn len(&self) -> usize {
+        let texts = [
+            &self.request,
+            &self.headers,
+            &self.prior,
+            &self.checkpoint,
+            &self.checkpoint_task,
+            &self.cancel,
+        ];
+        texts.into_iter().flatten().map(String::len).sum()
+    }
 }
 
 /// The stored form of a request, without its headers. Later versions must still read it.
@@ -116,6 +154,8 @@ pub(crate) enum RunEdit {
         #[serde(flatten)]
         checkpoint: Option<CheckpointEdit>,
     },
+    #[serde(rename = "put")]
+    Restore(Box<WholeJob>),
     /// Ends the turn and keeps only its checkpoint. See [`Self::awaiting`] and [`Self::stopping`].
     Close {
         state: JobState,
@@ -158,6 +198,7 @@ impl RunEdit {
     pub fn request(&self) -> Option<&str> {
         match self {
             Self::Put { stored_request, .. } => stored_request.as_ref().map(|it| &*it.request),
+            Self::Restore(job) => job.request.as_deref(),
             _ => None,
         }
     }
@@ -173,6 +214,7 @@ impl RunEdit {
                 CheckpointEdit::Move { checkpoint, .. } => len(checkpoint),
                 CheckpointEdit::Keep { checkpoint_task } => checkpoint_task.len(),
             },
+            Self::Restore(job) => job.len(),
             Self::Close { cancel, .. } => len(cancel),
             Self::Put { .. } | Self::Update { .. } | Self::Delete => 0,
         }

@@ -66,7 +66,7 @@ impl Plan {
                 replica: write.replica.as_deref().map(String::from),
             };
             let steps = steps(&write.op, before.as_ref(), &row.state);
-            related.timeline = steps.into_iter().map(entry).collect();
+            related.timeline.extend(steps.into_iter().map(entry));
         })
     }
 }

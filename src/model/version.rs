@@ -115,6 +115,9 @@ impl Planner<'_> {
         }
         row.ended_at = row.ended_at.filter(|_| row.state.is_terminal());
         (row.events_from, row.trim_version, row.trim_since) = (None, None, None);
+        if let Some(given) = &restore.provenance {
+            given.belongings.restore(&mut row, &mut related, before.is_none(), now)?;
+        }
         let mutation = match before.cloned() {
             None => Mutation::Insert { row, body, related },
             Some(before) => {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
 
+use super::belongings::Belongings;
 use super::delivery::Announce;
 use super::limits::Inspection;
 use super::log::{Position, Segment};
@@ -70,7 +71,11 @@ impl Write {
             Op::Create(task) | Op::Put(task) | Op::Update(task, _) | Op::Modify(task, _) => {
                 inspection.task(task)?
             }
-            Op::Restore(restore) => inspection.task(&restore.task)?,
+            Op::Restore(restore) => {
+                inspection.task(&restore.task)?;
+                inspection.weight +=
+                    restore.provenance.as_ref().map_or(0, |it| it.belongings.len());
+            }
             Op::Edit(edit) => match &**edit {
                 Edit::Status(status) => inspection.status(status)?,
                 Edit::Artifact(artifact) => inspection.artifact(artifact)?,
@@ -232,10 +237,12 @@ pub(crate) struct Provenance {
     /// The source is a server's reply, which may leave out artifacts and earlier messages. A task
     /// that it replaces keeps those.
     pub is_excerpt: bool,
+    /// Only this store's own backups and databases have any.
+    pub belongings: Belongings,
 }
 
 impl Provenance {
-    /// All that this store knows.
+    /// All that a task's row says.
     pub fn of(row: &TaskRow) -> Self {
         Self {
             owner: row.owner.clone(),

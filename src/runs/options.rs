@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::model::limits::MAX_CHECKPOINT_BYTES;
+
 /// What the handler's builder collects for runs. Its methods explain each field.
 #[derive(Clone)]
 pub(crate) struct RunOptions {
@@ -61,7 +63,7 @@ impl ResumeOptions {
 
     /// The largest state that an agent may save, as JSON. Default: 4 MiB. At most 64 MiB.
     pub fn max_checkpoint_bytes(mut self, bytes: usize) -> Self {
-        self.max_checkpoint_bytes = bytes.min(64 << 20);
+        self.max_checkpoint_bytes = bytes.min(MAX_CHECKPOINT_BYTES);
         self
     }
 

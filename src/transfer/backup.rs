@@ -2,21 +2,23 @@
 
 use std::sync::Arc;
 
-use a2a::Task;
-use chrono::{DateTime, SecondsFormat};
+use a2a::{Message, Task, TaskState, TaskStatus};
 use serde_json::{Value, json};
 
+use super::backup_belongings::{self, nanos, storable, time_to_json};
 use crate::error::{Error, Result};
+use crate::model::belongings::Belongings;
 use crate::model::body::to_json;
 use crate::model::json::fields::{Fields, Json, Read, flaw, list, string};
 use crate::model::json::reader;
 use crate::model::push::PushRow;
+use crate::model::reason::Reason;
 use crate::model::row::FullTask;
 use crate::model::time;
 use crate::model::write::Provenance;
 use crate::store::Vault;
 
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 3;
 pub(super) const HEADER: &str = "a2aStoreBackup";
 pub(super) const TRAILER: &str = "a2aStoreBackupEnd";
 
@@ -47,24 +49,51 @@ impl Record {
         self
     }
 
-    pub fn from_rows(FullTask { row, task }: FullTask, push: Vec<PushRow>) -> Result<Self> {
+    /// Makes it safe for staging: nothing in the copy goes on with the source's work, or tells its
+    /// webhooks of anything. The result is the same each time, so an import can be repeated.
+    pub fn without_runs(mut self) -> Self {
+        self.push_configs.clear();
+        let Some(given) = &mut self.provenance else {
+            return self;
+        };
+        given.belongings.deliveries.clear();
+        if given
+            .belongings
+            .job
+            .take()
+            .is_some_and(|job| job.row.state.is_open() && !job.row.has_asked)
+        {
+            let task = Arc::make_mut(&mut self.task);
+            let (task_id, context_id) = (Some(task.id.clone()), Some(task.context_id.clone()));
+            let message = Reason::NotCopied.message(format!("not-copied-{}", task.id));
+            task.status = TaskStatus {
+                state: TaskState::Failed,
+                message: Some(Message { task_id, context_id, ..message }),
+                timestamp: given.updated_at.map(time::date_time),
+            };
+            (given.version, given.ended_at) = (given.version.map(|it| it + 1), given.updated_at);
+        }
+        self
+    }
+
+    pub fn from_rows(
+        FullTask { row, task }: FullTask,
+        push: Vec<PushRow>,
+        belongings: Belongings,
+    ) -> Result<Self> {
         let push = push.into_iter().map(|config| match config.key_id {
             Some(_) => Ok(PushConfig::Sealed(config)),
             None => Vault::default().open(&row.id, &config).map(PushConfig::Plain),
         });
         Ok(Self {
             task: Arc::new(task),
-            provenance: Some(Provenance::of(&row)),
+            provenance: Some(Provenance { belongings, ..Provenance::of(&row) }),
             push_configs: push.collect::<Result<_>>()?,
         })
     }
 
     pub fn to_json(&self) -> Value {
-        let time = |nanos: Option<i64>| {
-            nanos.map(|nanos| {
-                DateTime::from_timestamp_nanos(nanos).to_rfc3339_opts(SecondsFormat::Nanos, true)
-            })
-        };
+        let time = |nanos: Option<i64>| nanos.map(time_to_json);
         let push = self.push_configs.iter().map(|push| match push {
             PushConfig::Plain(config) => json!({"config": config}),
             PushConfig::Sealed(row) => {
@@ -74,7 +103,7 @@ impl Record {
         });
         let absent = Provenance::default();
         let provenance = self.provenance.as_ref().unwrap_or(&absent);
-        json!({
+        let mut record = json!({
             "task": *self.task,
             "owner": provenance.owner,
             "version": provenance.version,
@@ -82,30 +111,31 @@ impl Record {
             "updatedAt": time(provenance.updated_at),
             "endedAt": time(provenance.ended_at),
             "pushConfigs": push.collect::<Value>(),
-        })
+        });
+        backup_belongings::write(&provenance.belongings, &mut record);
+        record
     }
 
     pub fn from_json(record: Json<'_>) -> Result<Self> {
         let mut fields = Fields::of(record)?;
-        let nanos = |json: Json<'_>| {
-            time::nanos(reader::time(json)?).map_err(|error| flaw(error.to_string()))
-        };
         let version = |json: Json<'_>| {
             let version =
                 json.value.as_i64().filter(|version| (1..=MAX_TASK_VERSION).contains(version));
             version.ok_or_else(|| flaw("is not a whole number from 1 up"))
         };
+        let task = Arc::new(fields.required("task", reader::task)?);
         Ok(Self {
-            task: Arc::new(fields.required("task", reader::task)?),
             provenance: Some(Provenance {
                 owner: fields.optional("owner", string)?,
                 version: Some(fields.required("version", version)?),
                 created_at: Some(fields.required("createdAt", nanos)?),
                 updated_at: Some(fields.required("updatedAt", nanos)?),
                 ended_at: fields.optional("endedAt", nanos)?,
+                belongings: backup_belongings::read(&mut fields, &task.id)?,
                 ..Provenance::default()
             }),
             push_configs: fields.optional("pushConfigs", list(push_config))?.unwrap_or_default(),
+            task,
         })
     }
 }
@@ -115,10 +145,6 @@ fn push_config(json: Json<'_>) -> Read<PushConfig> {
     if let Some(config) = fields.optional("config", reader::push_config)? {
         return Ok(PushConfig::Plain(config));
     }
-    let storable = |json: Json<'_>| match string(json)? {
-        text if text.contains('\0') => Err(flaw("holds a NUL character")),
-        text => Ok(text),
-    };
     let id = fields.optional("id", string)?;
     Ok(PushConfig::Sealed(PushRow {
         config_id: to_json(&id).map_err(|error: Error| flaw(error.to_string()))?,

@@ -1,67 +1,121 @@
 //! Exporting tasks as JSON Lines.
 
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Write as _;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::backup::{self, Record};
-use crate::db::Session;
+use crate::db::queries::belongings::{BelongingsReader, GroupBelongings};
 use crate::db::queries::push;
+use crate::db::{Session, usable_format};
 use crate::engine::walk::{Walk, readable_ids};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::model::belongings::Belongings;
+use crate::model::push::PushRow;
 use crate::model::query::{Filter, Parts};
+use crate::model::row::FullTask;
 use crate::{SqlTaskStore, TaskQuery, v03};
 
 /// What each line of an export holds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ExportFormat {
-    /// A task with its owner, version, times and push configs, between a header and a trailer.
-    /// Push configs stay encrypted if they were, and are otherwise there in the clear.
+    /// A task with its owner, version, times, push configs, run, owed webhooks, receipts and timeline,
+    /// between a header and a trailer. Push configs and stored headers stay encrypted if they were, and
+    /// are otherwise there in the clear.
     #[default]
     Backup,
     /// A plain A2A 1.0 task.
     V1,
     /// A plain [A2A 0.3](crate::v03) task.
     V03,
+    /// A backup that is safe for staging, as [`ImportOptions::without_runs`](crate::ImportOptions::without_runs)
+    /// would import it.
+    BackupWithoutRuns,
 }
+
+/// A group ends once its runs take this much memory.
+const GROUP_BYTES: usize = 4 << 20;
 
 /// Reads a database's tasks from one snapshot, a group at a time.
 pub(super) struct Records {
     snapshot: Session,
+    /// `None` if no task matches.
     walk: Option<Walk>,
-    with_push_configs: bool,
+    /// `None` if only the tasks are wanted.
+    reader: Option<BelongingsReader>,
+    /// The tasks that the walk has read and that have not been given yet, and what goes with them.
+    waiting: VecDeque<Result<FullTask>>,
+    push: HashMap<String, Vec<PushRow>>,
+    belongings: GroupBelongings,
 }
 
 impl Records {
-    pub fn new(snapshot: Session, with_push_configs: bool) -> Self {
-        Self::matching(snapshot, Some(Filter::default()), with_push_configs)
+    /// Every task with all that goes with it.
+    pub async fn all(snapshot: Session) -> Result<Self> {
+        Self::matching(snapshot, Some(Filter::default()), true).await
     }
 
-    /// With no filter, no task matches.
-    fn matching(snapshot: Session, filter: Option<Filter>, with_push_configs: bool) -> Self {
-        let walk = filter.map(|filter| Walk::new(filter, Parts::ALL));
-        Self { snapshot, walk, with_push_configs }
+    async fn matching(
+        mut snapshot: Session,
+        filter: Option<Filter>,
+        is_whole: bool,
+    ) -> Result<Self> {
+        let mut reader = None;
+        if is_whole {
+            let format = usable_format(&mut snapshot).await?;
+            reader = Some(BelongingsReader::new(&mut snapshot, format).await?);
+        }
+        let (walk, (waiting, push, belongings)) =
+            (filter.map(|it| Walk::new(it, Parts::ALL)), Default::default());
+        Ok(Self { snapshot, walk, reader, waiting, push, belongings })
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<Result<Record>>>> {
+        if self.waiting.is_empty() && !self.read_group().await? {
+            return self.snapshot.commit().await.map(|()| None);
+        }
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        while bytes < GROUP_BYTES
+            && let Some(stored) = self.waiting.pop_front()
+        {
+            let belongings = match (&stored, &self.reader) {
+                (Ok(stored), Some(reader)) => {
+                    reader.of_task(&mut self.snapshot, &mut self.belongings, &stored.row).await
+                }
+                _ => Ok(Belongings::default()),
+            };
+            records.push(match (stored, belongings) {
+                (Ok(stored), Ok(belongings)) => {
+                    bytes += belongings.len();
+                    let push = self.push.remove(&stored.row.id).unwrap_or_default();
+                    Record::from_rows(stored, push, belongings)
+                }
+                (Err(damage), _) | (_, Err(damage @ Error::Corrupt { .. })) => Err(damage),
+                (_, Err(error)) => return Err(error),
+            });
+        }
+        Ok(Some(records))
+    }
+
+    /// Returns whether there was one.
+    async fn read_group(&mut self) -> Result<bool> {
         let group = match &mut self.walk {
             Some(walk) => walk.next(&mut self.snapshot).await?,
             None => None,
         };
         let Some(group) = group else {
-            self.snapshot.commit().await?;
-            return Ok(None);
+            return Ok(false);
         };
-        let ids = if self.with_push_configs { readable_ids(&group) } else { Vec::new() };
-        let mut push = push::configs(&mut self.snapshot, &ids, None).await?;
-        let records = group.into_iter().map(|stored| {
-            let stored = stored?;
-            let push = push.remove(&stored.row.id).unwrap_or_default();
-            Record::from_rows(stored, push)
-        });
-        Ok(Some(records.collect()))
+        if let Some(reader) = &self.reader {
+            let ids = readable_ids(&group);
+            self.push = push::configs(&mut self.snapshot, &ids, None).await?;
+            self.belongings = reader.of_group(&mut self.snapshot, &ids).await?;
+        }
+        self.waiting = group.into();
+        Ok(true)
     }
 }
 
@@ -86,9 +140,9 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// [`Error::Io`](crate::Error::Io), and [`Error::Invalid`](crate::Error::Invalid) on a scoped
+    /// [`Error::Io`], and [`Error::Invalid`] on a scoped
     /// handle. If a task is damaged, all the others are written first and then its
-    /// [`Error::Corrupt`](crate::Error::Corrupt) is returned; such a backup says so when imported.
+    /// [`Error::Corrupt`] is returned; such a backup says so when imported.
     pub async fn export(
         &self,
         format: ExportFormat,
@@ -105,7 +159,7 @@ impl SqlTaskStore {
     /// # Errors
     ///
     /// As [`Self::export`], but a scoped handle exports its own tasks. An owner or a context that
-    /// no task can have is [`Error::Invalid`](crate::Error::Invalid).
+    /// no task can have is [`Error::Invalid`].
     pub async fn export_matching(
         &self,
         query: &TaskQuery,
@@ -114,9 +168,11 @@ impl SqlTaskStore {
         mut progress: impl FnMut(u64),
     ) -> Result<u64> {
         query.check_keys()?;
-        let (filter, is_backup) = (query.filter(self.owner())?, format == ExportFormat::Backup);
+        let filter = query.filter(self.owner())?;
+        let is_backup = matches!(format, ExportFormat::Backup | ExportFormat::BackupWithoutRuns);
         self.traced("export", async {
-            let mut records = Records::matching(self.db().snapshot().await?, filter, is_backup);
+            let mut records =
+                Records::matching(self.db().snapshot().await?, filter, is_backup).await?;
             let (mut written, mut unreadable, mut first_corrupt) = (0, 0, None);
             let mut lines = String::new();
             if is_backup {
@@ -126,7 +182,7 @@ impl SqlTaskStore {
                 for record in group {
                     match record {
                         Ok(record) => {
-                            append_line(&mut lines, format.line(&record));
+                            append_line(&mut lines, format.line(record));
                             written += 1;
                         }
                         Err(corrupt) => {
@@ -153,9 +209,10 @@ impl SqlTaskStore {
 }
 
 impl ExportFormat {
-    fn line(self, record: &Record) -> Value {
+    fn line(self, record: Record) -> Value {
         match self {
             Self::Backup => record.to_json(),
+            Self::BackupWithoutRuns => record.without_runs().to_json(),
             Self::V1 => json!(*record.task),
             Self::V03 => v03::to_json(&record.task),
         }

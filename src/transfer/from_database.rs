@@ -6,7 +6,8 @@ use super::export::Records;
 use super::from_sdk_tables::SdkTables;
 use super::import::Importer;
 use crate::db::queries::catalog::identity;
-use crate::db::{self, Database};
+use crate::db::queries::{format_2, heartbeats};
+use crate::db::{self, Database, Session};
 use crate::error::{Error, Result};
 use crate::model::json::fields::Notes;
 use crate::{ImportOptions, ImportReport, ImportSource, SqlTaskStore};
@@ -15,13 +16,15 @@ use crate::{ImportOptions, ImportReport, ImportSource, SqlTaskStore};
 impl SqlTaskStore {
     /// Imports from the database at `url`, which it only reads, from one snapshot.
     ///
-    /// The source may be another of this store's, in which case nothing is lost, or the official
+    /// The source may be another of this store's, in which case nothing is lost and its runs go on
+    /// here, or the official
     /// Python or JavaScript SDK's, with its owners and push configs. SQLAlchemy's URLs, such as
     /// `postgresql+asyncpg://`, work too. Otherwise it behaves as [`Self::import`].
     ///
     /// # Errors
     ///
-    /// As [`Self::connect`] for the source, and [`Error::Invalid`] if it holds none of those tables.
+    /// As [`Self::connect`] for the source, and [`Error::Invalid`] if it holds none of those tables,
+    /// or if a replica is running on it. [`ImportOptions::without_runs`] allows the latter.
     pub async fn import_database(
         &self,
         url: &str,
@@ -55,7 +58,8 @@ impl SqlTaskStore {
         options: &ImportOptions,
         mut importer: Importer<'_, impl FnMut(u64)>,
     ) -> Result<ImportReport> {
-        let has_store_tables = source.format_on_opening().await? > 0;
+        let format = source.format_on_opening().await?;
+        let has_store_tables = format > 0;
         let mut snapshot = source.snapshot().await?;
         let sdk_tables = SdkTables::find(&mut snapshot, options).await?;
         // The store is often put in the very database that the SDK used.
@@ -66,12 +70,21 @@ impl SqlTaskStore {
                 snapshot.commit().await?;
             }
             _ if has_store_tables => {
+                if !options.without_runs
+                    && let Some(name) = live_replica(source, &mut snapshot, format).await?
+                {
+                    return Err(Error::Invalid(format!(
+                        "the replica {name:?} is running on the source, so both sides would run the \
+                         same turns; stop its servers first (one that was killed may count until its \
+                         lease has passed), or copy without runs (--without-runs)"
+                    )));
+                }
                 importer.sources.insert(ImportSource::Database);
                 importer.report.notes.extend(sdk_tables.map(|tables| {
                     let sdk = tables.source();
                     format!("the source is also {sdk}; name its tasks table to import that")
                 }));
-                let mut records = Records::new(snapshot, true);
+                let mut records = Records::all(snapshot).await?;
                 while let Some(group) = records.next().await? {
                     for record in group {
                         match record {
@@ -90,6 +103,25 @@ impl SqlTaskStore {
             }
         }
         importer.finish().await
+    }
+}
+
+/// The name of a replica that seems to be alive.
+async fn live_replica(
+    source: &Arc<Database>,
+    snapshot: &mut Session,
+    format: i64,
+) -> Result<Option<String>> {
+    match format {
+        ..2 => Ok(None),
+        2 => Ok(format_2::live_replicas(snapshot).await?.pop().map(|replica| replica.name)),
+        _ => {
+            let mut recent = heartbeats::all(snapshot).await?;
+            recent.retain(|replica| replica.is_recent);
+            let locked = Vec::from_iter(recent.iter().filter(|it| it.has_lock).map(|it| it.id));
+            let killed = source.free_locks(&locked).await?;
+            Ok(recent.into_iter().find(|it| !killed.contains(&it.id)).map(|replica| replica.name))
+        }
     }
 }
 

@@ -59,6 +59,9 @@ impl SqlTaskStore {
                 while let Some(raw) = splitter.ready.pop_front() {
                     source.add(raw).await?;
                 }
+                if source.backup_records.is_some() {
+                    splitter.max_bytes = source.importer.max_backup_record_bytes();
+                }
             }
             if !splitter.saw_json && source.importer.report.is_clean() {
                 return Err(Error::Invalid("the input is empty".to_owned()));
@@ -148,7 +151,7 @@ impl<P: FnMut(u64)> JsonSource<'_, P> {
         let value = text.and_then(|text| parse(&text, (!had_list).then_some(line), &mut notes));
         let marker = |name| value.as_ref().ok().filter(|it| it.get("id").is_none())?.get(name);
         if let Some(version) = marker(backup::HEADER) {
-            if *version != backup::VERSION {
+            if !version.as_u64().is_some_and(|it| (1..=backup::VERSION).contains(&it)) {
                 let reason = match version.as_u64().filter(|later| *later > backup::VERSION) {
                     Some(later) => {
                         format!(

@@ -14,7 +14,7 @@ use super::sources::Sources;
 use crate::db::queries::import::{self, Existing};
 use crate::error::{ConflictReason, Error, Result};
 use crate::model::json::fields::Notes;
-use crate::model::limits::{check_owner, is_key};
+use crate::model::limits::{MAX_CHECKPOINT_BYTES, check_owner, is_key};
 use crate::model::write::{Op, Provenance, Restore, Write};
 use crate::{Problem, SqlTaskStore};
 
@@ -31,6 +31,7 @@ const RECENT_IDS: usize = 10_000;
 pub struct ImportOptions {
     replace: bool,
     dry_run: bool,
+    pub(super) without_runs: bool,
     owner: Option<String>,
     pub(super) tasks_table: Option<String>,
     pub(super) push_configs_table: Option<String>,
@@ -46,7 +47,7 @@ impl ImportOptions {
     /// their owners and push configs too, and plain tasks leave those alone. A saved page or reply
     /// also leaves the artifacts and earlier messages that it lacks. No version goes back.
     ///
-    /// A task is not replaced while a replica holds its lease. Nor is one that has another owner,
+    /// A task is not replaced while it has an open turn. Nor is one that has another owner,
     /// if [`owner`](Self::owner) is given or the source is the JavaScript SDK's database. Each is
     /// reported as a problem.
     pub fn replace(mut self, replace: bool) -> Self {
@@ -57,6 +58,16 @@ impl ImportOptions {
     /// Reads and checks everything, and writes nothing.
     pub fn dry_run(mut self, dry_run: bool) -> Self {
         self.dry_run = dry_run;
+        self
+    }
+
+    /// Makes a copy that is safe for staging. A task whose turn is open fails with the
+    /// [reason](crate::REASON_KEY) `not-copied`, no deadline is kept, and push configs are left out, so
+    /// no webhook is called. The source may then have servers running.
+    ///
+    /// By default a server on the copy finishes every run, keeps every deadline and sends what is owed.
+    pub fn without_runs(mut self, without_runs: bool) -> Self {
+        self.without_runs = without_runs;
         self
     }
 
@@ -144,6 +155,13 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
         self.store.shared.options.max_task_bytes + (4 << 20)
     }
 
+    /// The same for a backup, whose run can add a request, an earlier status, the task at its
+    /// checkpoint and the checkpoint itself. Quoting each can double it.
+    pub fn max_backup_record_bytes(&self) -> usize {
+        let max_task_bytes = self.store.shared.options.max_task_bytes;
+        self.max_record_bytes() + 2 * (3 * max_task_bytes + MAX_CHECKPOINT_BYTES)
+    }
+
     /// Reports a record that cannot be imported. The import goes on.
     pub fn refuse(&mut self, line: Option<u64>, id: Option<&str>, error: Error) {
         let problem = Problem { line, ..Problem::from_error(id.filter(|id| is_key(id)), error) };
@@ -155,6 +173,7 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
     }
 
     pub async fn add(&mut self, record: Record, line: Option<u64>, mut notes: Notes) -> Result<()> {
+        let record = if self.options.without_runs { record.without_runs() } else { record };
         let mut origin = Origin {
             id: record.task.id.clone(),
             line,
@@ -207,6 +226,12 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
             PushConfig::Plain(config) => shared.vault.seal(&task.id, &config),
             PushConfig::Sealed(row) => Ok(row),
         });
+        if let Some(job) = provenance.as_mut().and_then(|given| given.belongings.job.as_mut())
+            && let Some(plain) = job.headers.take_if(|_| job.key_id.is_none())
+        {
+            let (key_id, headers) = shared.vault.seal_headers(&task.id, plain)?;
+            (job.key_id, job.headers) = (key_id, Some(headers));
+        }
         let restore = Restore {
             push: push.collect::<Result<_>>()?,
             task: task.clone(),

@@ -2,6 +2,7 @@
 
 mod advanced;
 mod backup;
+mod backup_belongings;
 mod export;
 mod from_database;
 mod from_json;

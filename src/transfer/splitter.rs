@@ -45,7 +45,7 @@ enum Scan {
 pub(super) struct Splitter {
     pub ready: VecDeque<RawRecord>,
     pub saw_json: bool,
-    max_bytes: usize,
+    pub max_bytes: usize,
     state: Scan,
     line: u64,
     previous: u8,

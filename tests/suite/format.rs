@@ -42,8 +42,19 @@ async fn open(db: &Db) -> SqlTaskStore {
     db.store_with(options).await
 }
 
+/// A backup of today's as an earlier release would have written it.
+pub fn as_before_format_3(backup: &str) -> Vec<serde_json::Value> {
+    let mut lines = json_lines(backup);
+    assert_eq!(std::mem::replace(&mut lines[0], json!({"a2aStoreBackup": 1}))["a2aStoreBackup"], 3);
+    for line in &mut lines {
+        let added = ["run", "deliveries", "receipts", "timeline"];
+        line.as_object_mut().unwrap().retain(|key, _| !added.contains(&key.as_str()));
+    }
+    lines
+}
+
 async fn assert_whole(store: &SqlTaskStore, backup: &str) {
-    assert_eq!(export(store, ExportFormat::Backup).await, backup);
+    assert_eq!(as_before_format_3(&export(store, ExportFormat::Backup).await), json_lines(backup));
     assert_verifies(store).await;
     assert_eq!(store.count(&TaskQuery::new().owner("ann")).await.unwrap(), 2);
     assert_eq!(
@@ -126,7 +137,10 @@ async fn a_format_2_database_opens_whole_and_its_runs_go_on(db: &Db) {
     db.restore("format-2/database").await;
     let store = db.store().await;
     let backup = fixture_text(db.pick("format-2/sqlite.backup", "format-2/postgres.backup"));
-    assert_eq!(export(&store, ExportFormat::Backup).await, backup);
+    assert_eq!(
+        as_before_format_3(&export(&store, ExportFormat::Backup).await),
+        json_lines(&backup)
+    );
     assert_verifies(&store).await;
     let id = async |context| matching(&store, TaskQuery::new().context(context)).await.remove(0).id;
     let (crashed, queued, waiting) = (id("crashed").await, id("queued").await, id("waiting").await);

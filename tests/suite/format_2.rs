@@ -135,7 +135,9 @@ mod reading {
         }
         let copy = db.sibling().await;
         succeed(&copy, &["import", &db.url]).await;
-        assert_eq!(succeed(&copy, &["export", "--format", "backup"]).await, backup);
+        let copied = succeed(&copy, &["export", "--format", "backup"]).await;
+        assert_eq!(crate::format::as_before_format_3(&copied), json_lines(&backup));
+        assert_eq!(copy.rows_in("a2a_jobs WHERE task_id = 'streaming'").await, 1);
 
         assert_eq!(db.tables().await, tables);
         assert_eq!(db.number("SELECT max(format) FROM a2a_format").await, 1);

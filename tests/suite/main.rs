@@ -42,6 +42,8 @@ mod example;
 mod faults;
 mod format;
 mod format_2;
+#[cfg(feature = "encryption")]
+mod format_3;
 mod hosting;
 mod import;
 mod inspecting;
@@ -55,6 +57,7 @@ mod merging;
 mod metrics;
 mod migrations;
 mod model;
+mod moving;
 mod observability;
 mod open;
 mod owners;

@@ -22,7 +22,7 @@ on_both!(
     a_process_killed_while_migrating_leaves_all_or_nothing,
 );
 
-fn our_folder(db: &Db) -> std::path::PathBuf {
+pub fn our_folder(db: &Db) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("migrations").join(db.pick("sqlite", "postgres"))
 }
 
@@ -34,13 +34,13 @@ fn our_files(db: &Db) -> Vec<std::path::PathBuf> {
 }
 
 /// What `sqlx migrate run` does.
-async fn sqlx_migrate(db: &Db, folder: &Path, ledger: &'static str) {
+pub async fn sqlx_migrate(db: &Db, folder: &Path, ledger: &'static str) {
     let mut migrator = Migrator::new(folder).await.unwrap();
     migrator.dangerous_set_table_name(ledger).run(&mut db.connection().await).await.unwrap();
 }
 
 /// Everything of ours but the ledger.
-async fn schema(db: &Db) -> Vec<String> {
+pub async fn schema(db: &Db) -> Vec<String> {
     let mut objects = db
         .texts(db.pick(
             "SELECT sql FROM sqlite_schema WHERE name LIKE 'a2a%'",
@@ -164,7 +164,7 @@ async fn a_migration_that_fails_half_way_leaves_nothing(db: &Db) {
 }
 
 /// Kills a process whose pending migrations have all run, as it enters the last in the ledger.
-async fn kill_before_the_last_migration_is_recorded(db: &Db) {
+pub async fn kill_before_the_last_migration_is_recorded(db: &Db) {
     let last = Migration::all(&db.url).unwrap().last().unwrap().version;
     let start = async || {
         let mut child = Child::start(Role::Opener { url: db.url.clone() });

@@ -92,8 +92,7 @@ async fn the_longest_durations_are_accepted(db: &Db) {
     assert_eq!(store.prune(&retention).await.unwrap().total(), 0);
 }
 
-/// Triggers copy into `syncs` the setting that each write to a task is committed under. A
-/// lease's renewal keeps the revision, and need not be durable.
+/// Triggers copy into `syncs` the setting that each write to a task is committed under.
 async fn record_sync_settings(db: &Db) {
     db.execute("CREATE TABLE syncs (setting TEXT)").await;
     if db.is_postgres() {

@@ -306,6 +306,9 @@ pub struct Export {
     pub output: Option<PathBuf>,
     #[command(flatten)]
     pub filters: Filters,
+    /// Make a backup that is safe for staging: open turns fail, and no webhook is called
+    #[arg(long)]
+    pub without_runs: bool,
     /// Count, and write nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -313,7 +316,7 @@ pub struct Export {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
-    /// Everything: owners, versions, times and push configs
+    /// Everything: owners, versions, times, push configs, runs and owed webhooks
     Backup,
     /// One A2A 1.0 task a line
     V1,
@@ -332,6 +335,9 @@ pub struct Import {
     /// Read and check everything, and write nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// Make a copy that is safe for staging: open turns fail, and no webhook is called
+    #[arg(long)]
+    pub without_runs: bool,
     /// Give this owner to the imported tasks that have none
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub owner: Option<String>,

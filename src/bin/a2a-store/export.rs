@@ -15,7 +15,13 @@ use crate::terminal::{self, counted, print_either, safe};
 
 pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcome {
     let format = match export.format {
+        Format::Backup if export.without_runs => ExportFormat::BackupWithoutRuns,
         Format::Backup => ExportFormat::Backup,
+        _ if export.without_runs => {
+            return Err(Failure::Usage(
+                "--without-runs is for backups; plain tasks have no runs".into(),
+            ));
+        }
         Format::V1 => ExportFormat::V1,
         Format::V03 => ExportFormat::V03,
     };
@@ -32,7 +38,7 @@ pub async fn export(store: &SqlTaskStore, export: &Export, json: bool) -> Outcom
     };
     let progress = |tasks| bar.set_position(tasks);
     let Some(path) = path else {
-        if format == ExportFormat::Backup {
+        if matches!(export.format, Format::Backup) {
             keep_standard_output_private(export)?;
         }
         store.export_matching(&query, format, tokio::io::stdout(), progress).await?;

@@ -9,7 +9,7 @@ use sqlx::postgres::PgConnection;
 use crate::db::random_id;
 use crate::db::sql::durability;
 use crate::model::delivery::DeliveryEdit;
-use crate::model::mutation::Mutation;
+use crate::model::mutation::{Mutation, RestoredRows};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
 use crate::model::run::RunEdit;
@@ -34,6 +34,8 @@ struct Side<'a> {
     deliveries: Option<&'a DeliveryEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<&'a ReceiptEdit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restored: Option<&'a RestoredRows>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     timeline: &'a [TimelineRow],
 }
@@ -158,8 +160,10 @@ impl<'a> BatchArguments<'a> {
         }
         let (run, deliveries) = (related.run.as_ref(), related.deliveries.as_ref());
         let (receipt, timeline) = (related.receipt.as_ref(), &related.timeline[..]);
-        if run.is_some() || deliveries.is_some() || receipt.is_some() || !timeline.is_empty() {
-            self.sides.push(Side { id, run, deliveries, receipt, timeline });
+        let restored = related.restored.as_deref();
+        let has_rows = deliveries.is_some() || receipt.is_some() || restored.is_some();
+        if run.is_some() || has_rows || !timeline.is_empty() {
+            self.sides.push(Side { id, run, deliveries, receipt, restored, timeline });
         }
         Ok(())
     }

@@ -2,8 +2,27 @@
 //! These tables are gone from a migrated one, so no statement here is a fixed one.
 
 use crate::db::sql::Sql;
-use crate::db::{Fetch, Row};
+use crate::db::{Dialect, Fetch, Row};
 use crate::error::Result;
+
+pub(super) const DELIVERIES: &str = "a2a_deliveries";
+
+/// Its runs as a table with the columns of `a2a_jobs`, as the migration would make them. A row counted
+/// only while its task had the same lease or, for a wait, the same status.
+pub(super) fn jobs(dialect: Dialect) -> String {
+    format!(
+        "(SELECT r.task_id, agent, CASE WHEN t.state = 'canceled' THEN 'stopped' \
+         WHEN phase = 'waiting' THEN 'awaiting-input' WHEN replica_id IS NULL THEN 'queued' \
+         ELSE 'running' END AS state, replica_id, accepted_at, accepted_version, attempt, \
+         CAST(0 AS BIGINT) AS crashes, phase = 'asked' AS has_asked, deadline_ms, \
+         CAST(NULL AS BIGINT) AS refused_since_ms, checkpoint_version, cancel, key_id, headers, prior, \
+         checkpoint, checkpoint_task, {} AS request FROM a2a_runs r JOIN a2a_tasks t ON t.id = r.task_id \
+         WHERE CASE phase WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time \
+         AND t.state IN ('input-required', 'auth-required') \
+         ELSE t.lease_token = r.lease_token OR t.state = 'canceled' END)",
+        dialect.pick("(SELECT request FROM a2a_run_requests WHERE task_id = r.task_id)", "request"),
+    )
+}
 
 pub(crate) struct OldReplica {
     pub id: i64,

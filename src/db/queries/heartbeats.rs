@@ -86,11 +86,15 @@ pub(crate) async fn leave(mut db: impl Fetch, id: i64) -> Result<()> {
 }
 
 // The lock is shared and lasts only for this statement, so observers do not disturb each other.
+// A standby knows nothing of the primary's locks.
 static FREE_LOCKS: Statement = Statement::new(|dialect| {
     format!(
         "SELECT CAST(w.value AS BIGINT) FROM {} WHERE {}",
         dialect.list("$1"),
-        dialect.pick("false", "pg_try_advisory_xact_lock_shared(w.value::bigint)"),
+        dialect.pick(
+            "false",
+            "NOT pg_is_in_recovery() AND pg_try_advisory_xact_lock_shared(w.value::bigint)"
+        ),
     )
 });
 

@@ -1,6 +1,7 @@
 //! Typed queries. Each function stands beside its statement, and knows its parameters and columns.
 
 pub(crate) mod activity;
+pub(crate) mod belongings;
 pub(crate) mod catalog;
 pub(crate) mod content;
 pub(crate) mod deliveries;

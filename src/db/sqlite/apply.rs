@@ -55,6 +55,9 @@ steps! {
     PruneDeliveries,
     AddDeliveries,
     WakeDeliveries,
+    DropDeliveries,
+    RestoreDeliveries,
+    RestoreReceipts,
     DropExpiredReceipt,
     AddReceipt,
     NoteReply,
@@ -105,6 +108,13 @@ impl WriteStatement {
             format!(
                 "UPDATE a2a_tasks SET ({columns}) = ({}) WHERE id = :id AND revision = :was_revision",
                 values(columns)
+            )
+        };
+        let restore = |table: &str, columns: &str, list: &str| {
+            format!(
+                "INSERT INTO {table} ({columns}) SELECT value ->> '{}' \
+                 FROM json_each(:restored, '$.{list}') WHERE {APPLIED} ON CONFLICT DO NOTHING",
+                columns.replace(", ", "', value ->> '"),
             )
         };
         match self {
@@ -219,6 +229,19 @@ impl WriteStatement {
                  due_ms = coalesce(due_ms, {now}), owed_since_ms = coalesce(owed_since_ms, {now}), \
                  tries = iif(due_ms IS NULL, 0, tries) WHERE task_id = :id AND {APPLIED}"
             ),
+            Self::DropDeliveries => {
+                format!("DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::RestoreDeliveries => restore(
+                "a2a_outbox",
+                "task_id, config_id, agent, sent_version, sent_write_id, due_ms, owed_since_ms, tries",
+                "deliveries",
+            ),
+            Self::RestoreReceipts => restore(
+                "a2a_receipts",
+                "key, content, task_id, version, expires_ms, reply_id",
+                "receipts",
+            ),
             Self::DropExpiredReceipt => {
                 format!(
                     "DELETE FROM a2a_receipts WHERE key = :receipt ->> 'key' AND expires_ms < {now}"
@@ -310,6 +333,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
         "receipt" => call.bind(json(&related.receipt)?),
+        "restored" => call.bind(json(&related.restored)?),
         "timeline" => call.bind(json(&related.timeline)?),
         "push" => call.bind(json(&related.push)?),
         _ => return Err(sqlx::Error::InvalidArgument(format!("no value for :{name}"))),
@@ -334,6 +358,7 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let exists = mutation.before().is_some();
     let deliveries = mutation.related().and_then(|related| related.deliveries.as_ref());
     let receipt = has(|it| matches!(it.receipt, Some(ReceiptEdit::Put { .. })));
+    let restored = has(|it| it.restored.is_some());
     let timeline = has(|it| !it.timeline.is_empty());
     let run = mutation.related().and_then(|related| related.run.as_ref());
     let steps = [
@@ -349,6 +374,9 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::PruneDeliveries, deliveries.is_some_and(|edit| edit.prune)),
         (WriteStatement::AddDeliveries, deliveries.is_some_and(|edit| edit.agent.is_some())),
         (WriteStatement::WakeDeliveries, deliveries.is_some_and(|edit| edit.wake)),
+        (WriteStatement::DropDeliveries, restored && exists),
+        (WriteStatement::RestoreDeliveries, restored),
+        (WriteStatement::RestoreReceipts, restored),
         (WriteStatement::DropExpiredReceipt, receipt),
         (WriteStatement::AddReceipt, receipt),
         (
@@ -359,12 +387,16 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::TrimTimeline, timeline && exists),
         (
             WriteStatement::DropRequest,
-            exists && matches!(run, Some(RunEdit::Put { .. } | RunEdit::Close { .. })),
+            exists
+                && matches!(
+                    run,
+                    Some(RunEdit::Put { .. } | RunEdit::Restore(_) | RunEdit::Close { .. })
+                ),
         ),
         (WriteStatement::AddRequest, run.and_then(RunEdit::request).is_some()),
     ];
     let run = run.map(|edit| match edit {
-        RunEdit::Put { .. } => WriteStatement::PutRun,
+        RunEdit::Put { .. } | RunEdit::Restore(_) => WriteStatement::PutRun,
         RunEdit::Update { .. } => WriteStatement::UpdateRun,
         RunEdit::Close { .. } => WriteStatement::CloseRun,
         RunEdit::Delete => WriteStatement::DeleteRun,

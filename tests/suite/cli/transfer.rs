@@ -38,7 +38,7 @@ async fn every_export_imports_from_standard_input(db: &Db) {
     let tasks = [working("a").at(1).with_chunk("x"), completed("b").with_history(&["m"])];
     put_all(&store, tasks.clone()).await;
     for (format, start) in [
-        ("backup", "{\"a2aStoreBackup\":1}\n"),
+        ("backup", "{\"a2aStoreBackup\":3}\n"),
         ("v1", "{\"artifacts\""),
         ("v0.3", "{\"artifacts\""),
     ] {

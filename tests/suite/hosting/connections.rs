@@ -15,7 +15,7 @@ use crate::support::wire::{answer, ending, say};
 
 on_postgres!(
     two_default_servers_serve_everyone_on_eight_connections,
-    a_replica_runs_turns_and_renews_leases_on_one_connection,
+    a_replica_runs_turns_and_keeps_its_heartbeat_on_one_connection,
     a_busy_store_leaves_connections_for_the_next_and_gives_back_idle_ones,
     a_crowded_store_stops_listening,
     a_full_server_is_not_taken_for_a_pooler,
@@ -61,7 +61,7 @@ async fn two_default_servers_serve_everyone_on_eight_connections(db: &Db) {
     assert_eq!(join_all((0..32).map(converse)).await, vec![TaskState::Completed; 32]);
 }
 
-async fn a_replica_runs_turns_and_renews_leases_on_one_connection(db: &Db) {
+async fn a_replica_runs_turns_and_keeps_its_heartbeat_on_one_connection(db: &Db) {
     let role = limited_to(db, 1).await;
     let store = role.db.store().await;
     let handler = ReplicaHandler::builder(Scripted, store).lease(Duration::from_secs(8)).build();

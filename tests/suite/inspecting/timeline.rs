@@ -127,7 +127,8 @@ async fn direct_writes_are_recorded_only_with_the_option(db: &Db) {
     assert_eq!(db.rows_in("a2a_timeline").await, 0);
     let restored = store.import(backup.as_bytes(), &ImportOptions::new(), |_| {}).await;
     assert_eq!(restored.unwrap().created, 1);
-    assert_eq!(story(&store, "t").await, told([(Canceled, "import")]));
+    let carried = [&expected[..3], &told([(Canceled, "import")])].concat();
+    assert_eq!(story(&store, "t").await, carried);
 }
 
 async fn a_task_keeps_its_last_thousand_entries(db: &Db) {

@@ -14,7 +14,7 @@ on_both!(
     a_run_past_its_deadline_is_failed_stopped_and_announced,
     a_runs_deadline_counts_from_its_start_and_not_from_its_message,
     a_runs_deadline_outlasts_a_hand_over,
-    a_parked_run_fails_at_its_deadline_even_without_room,
+    a_queued_run_fails_at_its_deadline_even_without_room,
     a_wait_with_an_open_stream_fails_at_its_deadline,
     a_wait_whose_turn_is_over_fails_on_any_replica_of_its_agent,
     a_resumed_wait_has_a_deadline,
@@ -75,10 +75,10 @@ async fn a_runs_deadline_outlasts_a_hand_over(db: &Db) {
     resumed.stopped().await;
 }
 
-async fn a_parked_run_fails_at_its_deadline_even_without_room(db: &Db) {
+async fn a_queued_run_fails_at_its_deadline_even_without_room(db: &Db) {
     let mut old = Server::with(db, |it| it.run_for(LONG)).await;
     let mut full = Server::with(db, |it| it.max_runs(1)).await;
-    let (call, _running) = (old.work("parked").await, full.work("running").await);
+    let (call, _running) = (old.work("queued").await, full.work("running").await);
     let witness = Witness::of(&full, call.id()).await;
     old.shut_down().await;
     let_time_pass(db).await;

@@ -39,10 +39,10 @@ async fn its_runs_keep_their_leases_until_they_finish_and_then_nothing_is_left(d
 
 /// On one thread, the handler is dropped while its first search for queued runs is under way.
 #[tokio::test]
-async fn it_claims_no_run_that_it_would_not_renew() {
+async fn it_claims_no_run_once_it_is_dropped() {
     let db = Db::sqlite();
     let mut old = Server::start(&db).await;
-    let _parked = old.work("hello").await;
+    let _queued = old.work("hello").await;
     old.shut_down().await;
 
     let (handler, mut calls) = handler(&db).await;

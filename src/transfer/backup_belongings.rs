@@ -1,0 +1,193 @@
+//! The parts of a backup's line that hold a task's run, deliveries, receipts and timeline. Each is left
+//! out where the task has none.
+
+use chrono::{DateTime, SecondsFormat};
+use serde_json::{Value, json};
+
+use crate::model::belongings::{Belongings, CarriedDelivery};
+use crate::model::json::fields::{Fields, Json, Read, expected, flaw, list, string};
+use crate::model::json::reader;
+use crate::model::receipt::ReceiptRow;
+use crate::model::run::{JobState, RunRow, WholeJob};
+use crate::model::state::state_named;
+use crate::model::time;
+use crate::model::timeline::{MAX_ENTRIES, TimelineRow};
+
+const NANOS_PER_MS: i64 = 1_000_000;
+
+pub(super) fn time_to_json(nanos: i64) -> String {
+    DateTime::from_timestamp_nanos(nanos).to_rfc3339_opts(SecondsFormat::Nanos, true)
+}
+
+fn ms_to_json(ms: i64) -> String {
+    time_to_json(ms.saturating_mul(NANOS_PER_MS))
+}
+
+pub(super) fn write(belongings: &Belongings, record: &mut Value) {
+    let Belongings { job, deliveries, receipts, timeline } = belongings;
+    if let Some(job) = job {
+        let run = &job.row;
+        record["run"] = without_nulls(json!({
+            "agent": run.agent,
+            "state": run.state,
+            "acceptedAt": time_to_json(run.accepted_at),
+            "acceptedVersion": run.accepted_version,
+            "attempt": run.attempt,
+            "crashes": run.crashes,
+            "hasAsked": run.has_asked,
+            "isResumable": run.is_resumable,
+            "deadline": job.deadline_ms.map(ms_to_json),
+            "request": job.request,
+            "keyId": job.key_id,
+            "headers": job.headers,
+            "prior": job.prior,
+            "checkpoint": job.checkpoint,
+            "checkpointTask": job.checkpoint_task,
+            "cancel": job.cancel,
+        }));
+    }
+    let deliveries = deliveries.iter().map(|it| {
+        json!({
+            "configId": it.config_id,
+            "agent": it.agent,
+            "behindAt": it.behind_at,
+            "givenUpAfter": it.given_up_after,
+        })
+    });
+    let receipts = receipts.iter().map(|it| {
+        json!({
+            "key": it.key,
+            "content": it.content,
+            "version": it.version,
+            "expiresAt": ms_to_json(it.expires_ms),
+            "replyId": it.reply_id,
+        })
+    });
+    let timeline = timeline.iter().map(|it| {
+        json!({"at": time_to_json(it.at), "state": it.state, "cause": it.cause, "replica": it.replica})
+    });
+    let lists: [(_, Vec<_>); 3] = [
+        ("deliveries", deliveries.collect()),
+        ("receipts", receipts.collect()),
+        ("timeline", timeline.collect()),
+    ];
+    for (name, items) in lists.into_iter().filter(|(_, items)| !items.is_empty()) {
+        record[name] = items.into_iter().map(without_nulls).collect();
+    }
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
+    object
+}
+
+pub(super) fn read(record: &mut Fields<'_>, task_id: &str) -> Read<Belongings> {
+    let mut timeline = record.or_default("timeline", list(entry))?;
+    timeline.drain(..timeline.len().saturating_sub(MAX_ENTRIES as usize));
+    let mut deliveries = record.or_default("deliveries", list(delivery))?;
+    deliveries.sort_by(|a, b| a.config_id.cmp(&b.config_id));
+    if deliveries.windows(2).any(|pair| pair[0].config_id == pair[1].config_id) {
+        return Err(flaw("names a config twice").within("deliveries"));
+    }
+    Ok(Belongings {
+        job: record.optional("run", job)?.map(Box::new),
+        deliveries,
+        receipts: record.or_default("receipts", list(|json| receipt(json, task_id)))?,
+        timeline,
+    })
+}
+
+fn job(json: Json<'_>) -> Read<WholeJob> {
+    let mut fields = Fields::of(json)?;
+    let state = |json: Json<'_>| {
+        serde_json::from_value::<JobState>(json.value).map_err(|_| flaw("is not a run's state"))
+    };
+    Ok(WholeJob {
+        row: RunRow {
+            agent: fields.required("agent", name)?,
+            state: fields.required("state", state)?,
+            accepted_at: fields.required("acceptedAt", nanos)?,
+            accepted_version: fields.required("acceptedVersion", count)?,
+            attempt: fields.required("attempt", count)?,
+            crashes: fields.or_default("crashes", count)?,
+            has_asked: fields.or_default("hasAsked", flag)?,
+            is_resumable: fields.or_default("isResumable", flag)?,
+            ..RunRow::default()
+        },
+        deadline_ms: fields.optional("deadline", nanos)?.map(|nanos| nanos / NANOS_PER_MS),
+        checkpoint_version: None,
+        request: fields.optional("request", storable)?,
+        key_id: fields.optional("keyId", storable)?,
+        headers: fields.optional("headers", storable)?,
+        prior: fields.optional("prior", storable)?,
+        checkpoint: fields.optional("checkpoint", storable)?,
+        checkpoint_task: fields.optional("checkpointTask", storable)?,
+        cancel: fields.optional("cancel", storable)?,
+    })
+}
+
+fn delivery(json: Json<'_>) -> Read<CarriedDelivery> {
+    let mut fields = Fields::of(json)?;
+    Ok(CarriedDelivery {
+        config_id: fields.required("configId", name)?,
+        agent: fields.required("agent", name)?,
+        behind_at: fields.optional("behindAt", count)?,
+        given_up_after: fields.or_default("givenUpAfter", count)?,
+    })
+}
+
+fn receipt(json: Json<'_>, task_id: &str) -> Read<ReceiptRow> {
+    let mut fields = Fields::of(json)?;
+    Ok(ReceiptRow {
+        key: fields.required("key", name)?,
+        content: fields.required("content", name)?,
+        task_id: task_id.to_owned(),
+        version: fields.required("version", count)?,
+        expires_ms: fields.required("expiresAt", nanos)? / NANOS_PER_MS,
+        reply_id: fields.optional("replyId", storable)?,
+    })
+}
+
+fn entry(json: Json<'_>) -> Read<TimelineRow> {
+    let mut fields = Fields::of(json)?;
+    let state = |json: Json<'_>| {
+        Some(string(json)?)
+            .filter(|it| state_named(it).is_some())
+            .ok_or_else(|| flaw("is not a state"))
+    };
+    Ok(TimelineRow {
+        at: fields.required("at", nanos)?,
+        state: fields.required("state", state)?,
+        cause: fields.required("cause", name)?,
+        replica: fields.optional("replica", name)?,
+    })
+}
+
+pub(super) fn nanos(json: Json<'_>) -> Read<i64> {
+    time::nanos(reader::time(json)?).map_err(|error| flaw(error.to_string()))
+}
+
+/// Postgres cannot store NUL in text.
+pub(super) fn storable(json: Json<'_>) -> Read<String> {
+    match string(json)? {
+        text if text.contains('\0') => Err(flaw("holds a NUL character")),
+        text => Ok(text),
+    }
+}
+
+/// A text that an index may hold. The store writes none that comes near this length.
+fn name(json: Json<'_>) -> Read<String> {
+    match storable(json)? {
+        text if text.len() > 2048 => Err(flaw("is longer than 2,048 bytes")),
+        text => Ok(text),
+    }
+}
+
+fn count(json: Json<'_>) -> Read<i64> {
+    let count = json.value.as_i64().filter(|count| (0..1 << 62).contains(count));
+    count.ok_or_else(|| flaw("is not a whole number from 0 up"))
+}
+
+fn flag(json: Json<'_>) -> Read<bool> {
+    json.value.as_bool().ok_or_else(|| expected("true or false", &json.value))
+}
