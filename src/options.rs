@@ -100,7 +100,7 @@ impl StoreOptions {
     /// How many connections the store may use. Default: 10.
     ///
     /// Listening for other replicas takes one more, as does each export or verify while it runs.
-    /// Below 4 on Postgres, so do heartbeats. Where the server has fewer to give, the store
+    /// On SQLite, or below 4, so do heartbeats. Where the server has fewer to give, the store
     /// shares those that it gets.
     pub fn max_connections(mut self, connections: u32) -> Self {
         self.settings.max_connections = connections as usize;

@@ -113,7 +113,7 @@ impl WriteStatement {
         let restore = |table: &str, columns: &str, list: &str| {
             format!(
                 "INSERT INTO {table} ({columns}) SELECT value ->> '{}' \
-                 FROM json_each(:restored, '$.{list}') WHERE {APPLIED} ON CONFLICT DO NOTHING",
+                 FROM json_each(:restored -> '{list}') WHERE {APPLIED} ON CONFLICT DO NOTHING",
                 columns.replace(", ", "', value ->> '"),
             )
         };
