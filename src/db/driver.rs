@@ -92,6 +92,11 @@ pub(crate) trait Driver: Send + Sync {
     /// As [`Self::connect`], but never on loan from the application's pool, if that can be helped.
     async fn connect_apart(&self) -> Result<Box<dyn Connection>>;
 
+    /// Whether the store has only one connection to a server that may have no other for it.
+    fn is_down_to_one_connection(&self) -> bool {
+        false
+    }
+
     /// Where the replicas of a SQLite file keep their lock files.
     fn lock_folder(&self) -> Option<PathBuf> {
         None
@@ -132,7 +137,7 @@ pub(crate) trait Connection: Send {
     }
 
     /// Makes what room it can on SQLite's full disk. Only a delete may use the reserve.
-    async fn make_room(&mut self, _is_for_delete: bool) -> Result<()> {
+    async fn free_disk_space(&mut self, _is_for_delete: bool) -> Result<()> {
         Ok(())
     }
 

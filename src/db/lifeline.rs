@@ -4,6 +4,7 @@
 //! On Postgres that is an advisory lock of the connection's session. On SQLite it is a lock on an empty
 //! file, in a folder beside the database.
 
+use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::PathBuf;
@@ -98,6 +99,10 @@ impl Lifeline {
             }
             return Ok(self.lock_file.as_ref().map(|_| id));
         }
+        // The server is refusing the rest of the store, which can do nothing without this connection.
+        if self.db.is_crowded() && self.db.driver.is_down_to_one_connection() {
+            session.share();
+        }
         // A shared connection may be closed at any time, which would look like our death.
         let holder = match self.db.reserved.as_ref().is_some_and(|pool| session.is_of(pool)) {
             true => session.run(|connection| connection.hold_lock(id)).await?,
@@ -128,6 +133,7 @@ impl Lifeline {
     /// On SQLite a busy lane would always take the write lock first, so we wait in line with it. Its
     /// thread may be blocked, though, so we do not wait for long.
     async fn turn_to_write(&self, limit: Duration) -> Option<PoolPermit> {
+        // Without a connection of our own we take the writer's, and so its turn.
         self.db.reserved.as_ref()?;
         let limit = limit.min(Duration::from_secs(1));
         tokio::time::timeout(limit, self.db.write_permit()).await.ok()?.ok()?
@@ -154,14 +160,19 @@ impl Database {
         }
     }
 
-    /// Those of the replicas whose lock is known to be free.
-    pub async fn free_locks(self: &Arc<Self>, replica_ids: &[i64]) -> Result<Vec<i64>> {
+    /// Whether each replica's lock is free. One whose lock cannot be looked at is left out.
+    pub async fn are_locks_free(
+        self: &Arc<Self>,
+        replica_ids: &[i64],
+    ) -> Result<HashMap<i64, bool>> {
         if self.dialect() == Dialect::Postgres && !replica_ids.is_empty() {
-            return heartbeats::free_locks(self, replica_ids).await;
+            return heartbeats::are_locks_free(self, replica_ids).await;
         }
-        let try_lock = |path| File::open(path).map_err(TryLockError::Error)?.try_lock_shared();
-        let is_free = |id: &i64| self.lock_path(*id).is_some_and(|path| try_lock(path).is_ok());
-        Ok(replica_ids.iter().copied().filter(is_free).collect())
+        let look = |id: &i64| match File::open(self.lock_path(*id)?).ok()?.try_lock_shared() {
+            Err(TryLockError::Error(_)) => None,
+            taken => Some((*id, taken.is_ok())),
+        };
+        Ok(replica_ids.iter().filter_map(look).collect())
     }
 
     /// Call it once the replica's heartbeat is deleted.

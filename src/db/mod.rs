@@ -186,8 +186,8 @@ impl Database {
     }
 
     /// Call it after a write has met a full disk. Whether it helped shows at the next try.
-    pub async fn make_room(self: &Arc<Self>, is_for_delete: bool) {
-        let made = async { self.writer().await?.run(|it| it.make_room(is_for_delete)).await };
+    pub async fn free_disk_space(self: &Arc<Self>, is_for_delete: bool) {
+        let made = async { self.writer().await?.run(|it| it.free_disk_space(is_for_delete)).await };
         if let Err(error) = made.await {
             tracing::debug!(%error, "no room could be made");
         }

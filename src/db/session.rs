@@ -99,6 +99,11 @@ impl Session {
         self.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, &pool.idle))
     }
 
+    /// Sends its connection to the readers and writers afterwards.
+    pub(super) fn share(&mut self) {
+        self.home = Some(self.db.readers.idle.clone());
+    }
+
     pub fn with_lock_wait(mut self, lock_wait: Duration) -> Self {
         self.lock_wait = lock_wait;
         self

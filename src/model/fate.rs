@@ -3,7 +3,7 @@
 use super::reason::Reason;
 use super::run::{JobState, RunRow};
 
-/// A run that no replica can read is put back for this long at least, and at most.
+/// The bounds of the delay with which a run is put back, when a replica cannot read it.
 const SHORTEST_DELAY_MS: i64 = 250;
 pub(crate) const LONGEST_DELAY_MS: i64 = 60_000;
 
@@ -61,7 +61,7 @@ pub(crate) struct Blame {
 
 impl Blame {
     /// After this many, a run is a *suspect*, and a replica resumes only one of those at a time.
-    /// A run's last attempt is always such a one, unless it is also its first.
+    /// It is two, or one if `max_attempts` is two, so that a last attempt runs apart from the others'.
     pub fn suspect_from(self) -> i64 {
         (self.max_attempts - 1).clamp(1, 2)
     }

@@ -157,8 +157,13 @@ impl Canceler {
         let agent = self.agent.clone();
         self.work.spawn(async move {
             let mut events = agent.cancel_run(info.into_context(&row, None, None), run);
-            while events.next().await.is_some_and(|event| event.is_ok_and(|it| !is_last_event(&it)))
-            {
+            // The task is gone, so the events have nowhere to be stored.
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(event) if is_last_event(&event) => break,
+                    Ok(_) => {}
+                    Err(error) => return tracing::warn!(%error, "the executor's cancel failed"),
+                }
             }
         });
         Ok(())

@@ -55,8 +55,9 @@ impl ClaimDesk {
     /// The runs that this replica could take now.
     pub fn due(&self) -> Due<'_> {
         let suspects = self.blame.suspect_from()..self.blame.max_attempts;
-        let without_crashes = if self.suspects.available_permits() == 0 { suspects } else { 0..0 };
-        Due { queue: self.queue.key(), without_crashes }
+        let skipped_crash_counts =
+            if self.suspects.available_permits() == 0 { suspects } else { 0..0 };
+        Due { queue: self.queue.key(), skipped_crash_counts }
     }
 
     /// Claims a run for each place, as far as there are any, in the order of their messages.
@@ -76,9 +77,9 @@ impl ClaimDesk {
                 }
             }
         }
-        let claims =
-            healthy.into_iter().filter_map(|(run, row)| self.prepare(run, row, places.pop()?));
+        let claims = healthy.into_iter().filter_map(|(run, row)| self.take(run, row, &mut places));
         let (mut claims, progress): (Vec<_>, Vec<_>) = claims.unzip();
+        places.into_iter().for_each(QueuePlace::give_back);
         let writes =
             Vec::from_iter(progress.iter().map(|it| committer.write(Arc::new(it.clone()))));
         let committed = async {
@@ -104,11 +105,11 @@ impl ClaimDesk {
     }
 
     /// `None` if the run must stay in the queue.
-    fn prepare(
+    fn take(
         &self,
         run: RunRow,
         stored: TaskRow,
-        place: QueuePlace,
+        places: &mut Vec<QueuePlace>,
     ) -> Option<(ClaimedRun, Progress)> {
         let DriverKit { rules, leases, committer, .. } = &*self.kit;
         let suspicion = match self.blame.is_suspect(&run) {
@@ -120,6 +121,7 @@ impl ClaimDesk {
         if self.stop.is_cancelled() || committer.stopping.is_cancelled() {
             return None;
         }
+        let place = places.pop()?;
         // A tied run keeps its token, since no other replica could have had it.
         let (lease, kept) = match stored.lease_token.and_then(|token| self.tied.take(token)) {
             Some(TiedRun { lease, info, failure, .. }) => (lease, Some((info, failure))),

@@ -41,6 +41,10 @@ const TIME_SLICE: Duration = Duration::from_millis(2);
 /// How many times a run lets other tasks go first, in the hope of another chunk for the same commit.
 const MOST_YIELDS: usize = 32;
 
+/// A suspect that has run for this many lease periods lets the next one start beside it. It may never
+/// save a checkpoint or end, and would otherwise keep the others waiting for ever.
+const PROBATION_PERIODS: u32 = 10;
+
 /// What every driver of a replica works with.
 pub(super) struct DriverKit {
     pub agent: Arc<dyn DurableAgent>,
@@ -56,7 +60,7 @@ pub(super) struct DriverKit {
 pub(super) struct RunStart {
     pub lease: Lease,
     pub place: QueuePlace,
-    /// Keeps other suspects from starting here, until this one has made progress or ended.
+    /// Keeps other suspects from starting here, until this one has shown that it is harmless.
     pub suspicion: Option<OwnedSemaphorePermit>,
     /// It must have been made before the lease was committed, or it could miss a cancel.
     pub watcher: Watcher,
@@ -169,7 +173,8 @@ impl RunDriver {
     /// Returns `Ok` once all that the agent has yielded is committed, and `Err` if it never will be.
     async fn drive(&mut self, watcher: Watcher) -> Result<Exit, Exit> {
         let (kit, id) = (self.kit.clone(), self.lease.task_id.clone());
-        let Committer { store, stopping, .. } = &kit.committer;
+        let Committer { store, identity, stopping } = &kit.committer;
+        let probation_ends = Instant::now() + identity.lease_period * PROBATION_PERIODS;
         let mut lost = pin!(Some(until_lost(store.db(), watcher, &id, self.lease.token)));
         let mut stopping = pin!(stopping.cancelled());
         let mut commit: Option<BoxFuture<'_, Result<Committed>>> = None;
@@ -197,6 +202,7 @@ impl RunDriver {
                 sleep_until(at).await;
                 reason
             });
+            let probation = self.suspicion.is_some().then(|| Box::pin(sleep_until(probation_ends)));
             tokio::select! {
                 biased;
                 Some(committed) = OptionFuture::from(commit.as_mut()) => {
@@ -214,6 +220,7 @@ impl RunDriver {
                     self.fail(reason)?;
                     self.exit = Some(Exit::TimedOut);
                 }
+                Some(()) = OptionFuture::from(probation) => self.suspicion = None,
                 Some(request) = self.grant_requests.recv(), if is_active => self.turn.sharing.request(request),
                 step = self.steps.next(), if may_poll => self.gather(step, commit.is_none()).await?,
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::fate::Blame;
 use crate::model::limits::MAX_CHECKPOINT_BYTES;
 
 /// What the handler's builder collects for runs. Its methods explain each field.
@@ -74,5 +75,9 @@ impl ResumeOptions {
     pub fn header(mut self, name: impl Into<String>) -> Self {
         self.headers.push(name.into());
         self
+    }
+
+    pub(super) fn blame(&self) -> Blame {
+        Blame { max_attempts: self.max_attempts.into() }
     }
 }

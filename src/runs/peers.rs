@@ -137,7 +137,8 @@ impl Peers {
         if has_lock && !is_free {
             seen.held_in = session;
         }
-        // Whatever made us reconnect may have cost the other replica its session too.
+        // Whatever made us reconnect may have cost the other replica its session too. So a free lock
+        // counts only in our first session, or in a later one in which we have seen it held.
         let witness = session.filter(|_| session == pulse.first_session || session == seen.held_in);
         seen.free = witness.filter(|_| has_lock && is_free).map(|session| {
             seen.free.filter(|(earlier, _)| *earlier == session).unwrap_or((session, now))

@@ -129,6 +129,12 @@ impl RunQueue {
 }
 
 impl QueuePlace {
+    /// Gives back room that no run has used. That makes no more room than the claimer has just seen, so
+    /// it is not woken, or it would spin on a queued run that it cannot lock.
+    pub fn give_back(mut self) {
+        self.0.take();
+    }
+
     pub fn must_wait(&self) -> bool {
         matches!(self.0, Some((_, Standing::Entering(_))))
     }

@@ -22,7 +22,7 @@ use crate::model::draft::Draft;
 use crate::model::fate::{self, Fate, fate};
 use crate::model::reason::Reason;
 use crate::model::row::{FullTask, TaskRow};
-use crate::model::run::{RunEdit, RunRow};
+use crate::model::run::{NO_REPLICA, RunEdit, RunRow};
 use crate::model::timeline::Cause;
 use crate::model::write::{Op, Outcome, Progress, Write};
 use crate::{Error, Result, SqlTaskStore};
@@ -56,6 +56,10 @@ impl Recovery {
                 self.requeue(row, run, reason).await
             }
             Fate::Close => self.close(row, &run, reason).await,
+            // A turn from format 1 has no agent, so this replica's sends its webhooks.
+            Fate::Fail if run.replica_id == Some(NO_REPLICA) && run.agent.is_empty() => {
+                self.fail(row, &self.identity.agent_name, reason).await
+            }
             Fate::Fail => self.fail(row, &run.agent, reason).await,
         }
     }

@@ -50,7 +50,13 @@ impl Resumer {
         }
         if self.blame.is_guilty(&claim.run) {
             let reason = Reason::TooManyAttempts;
-            return recovery.fail(&claim.stored, &claim.run.agent, reason).await.map(|()| None);
+            return match recovery.fail(&claim.stored, &claim.run.agent, reason).await {
+                Err(damage @ Error::Corrupt { .. }) => {
+                    recovery.put_back(&claim.stored, claim.run, &damage).await
+                }
+                failed => failed,
+            }
+            .map(|()| None);
         } else if !claim.run.is_resumable && claim.kept.is_none() {
             // The commit that queued it got no answer, so its headers were not kept.
             return recovery

@@ -23,7 +23,7 @@ use super::commit::Committer;
 use super::driver::DriverKit;
 use super::identity::Identity;
 use super::leases::Leases;
-use super::options::RunOptions;
+use super::options::{ResumeOptions, RunOptions};
 use super::peers::Pulse;
 use super::queue::RunQueue;
 use super::recovery::Recovery;
@@ -109,12 +109,12 @@ impl Runs {
     fn start_upkeep(&self, pulse: watch::Receiver<Pulse>) {
         let DriverKit { rules, leases, committer, recovery, canceler, .. } = &*self.acceptor.kit;
         let (store, identity) = (|| committer.store.clone(), || committer.identity.clone());
-        let errands = |failure| Errands::new(failure, self.shutdown.work.clone());
         let stop = || self.shutdown.draining.clone();
+        let errands = |failure| Errands::new(failure, self.shutdown.work.clone(), stop());
         let rescuer = Rescuer {
             store: store(),
             identity: identity(),
-            resumes: self.acceptor.resume.is_some(),
+            blame: self.acceptor.resume.as_ref().map(ResumeOptions::blame),
             recovery: recovery.clone(),
             leases: leases.clone(),
             pulse,
@@ -143,13 +143,15 @@ impl Runs {
     /// The chores of a replica whose runs can be queued.
     fn start_claiming(&self, options: &RunOptions) {
         let Acceptor { kit, queue, tied, draining, .. } = &*self.acceptor;
-        let (stop, max_attempts) = match &options.resume {
-            Some(resume) => (draining.clone(), resume.max_attempts.into()),
+        let (stop, blame) = match &options.resume {
+            Some(resume) => (draining.clone(), resume.blame()),
             // Tied runs can start nowhere else, so they are claimed during a drain too.
-            None if options.max_runs.is_some() => (self.no_runs_left.clone(), i64::MAX),
+            None if options.max_runs.is_some() => {
+                (self.no_runs_left.clone(), Blame { max_attempts: i64::MAX })
+            }
             None => return,
         };
-        let (blame, suspects) = (Blame { max_attempts }, Arc::new(Semaphore::new(1)));
+        let suspects = Arc::new(Semaphore::new(1));
         let claimer = Claimer {
             desk: ClaimDesk {
                 kit: kit.clone(),

@@ -117,9 +117,9 @@ impl SqlTaskStore {
     /// Deletes the tasks that are `old`: all of them, or enough to get down to `cap`.
     async fn expire(&self, old: Old, cap: Option<u64>, damage: &mut Option<Error>) -> Result<u64> {
         let (mut removed, mut last_round) = (0, Vec::new());
-        let mut place = i64::MIN;
+        let (mut place, mut damaged) = (i64::MIN, Vec::new());
         loop {
-            let round = retention::old_tasks(self.db(), old, place, TASKS_PER_ROUND);
+            let round = retention::old_tasks(self.db(), old, place, &damaged, TASKS_PER_ROUND);
             let mut round = round.await?;
             place = round.first().map_or(place, |task| task.place);
             if let Some(cap) = cap {
@@ -134,9 +134,12 @@ impl SqlTaskStore {
             let deletes = round.into_iter().map(|OldTask { id, revision, .. }| {
                 self.shared.writer.submit(self.write(&id, Op::Expire { revision }))
             });
-            for deleted in join_all(deletes).await {
+            for (id, deleted) in ids.iter().zip(join_all(deletes).await) {
                 match deleted {
-                    Err(error @ Error::Corrupt { .. }) => *damage = Some(error),
+                    Err(error @ Error::Corrupt { .. }) => {
+                        damaged.push(id.clone());
+                        *damage = Some(error);
+                    }
                     deleted => removed += u64::from(deleted?.changed),
                 }
             }

@@ -6,7 +6,8 @@ use super::export::Records;
 use super::from_sdk_tables::SdkTables;
 use super::import::Importer;
 use crate::db::queries::catalog::identity;
-use crate::db::queries::{format_2, heartbeats};
+use crate::db::queries::format_2;
+use crate::db::queries::heartbeats::{self, HeartbeatRow};
 use crate::db::{self, Database, Session};
 use crate::error::{Error, Result};
 use crate::model::json::fields::Notes;
@@ -116,11 +117,13 @@ async fn live_replica(
         ..2 => Ok(None),
         2 => Ok(format_2::live_replicas(snapshot).await?.pop().map(|replica| replica.name)),
         _ => {
-            let mut recent = heartbeats::all(snapshot).await?;
-            recent.retain(|replica| replica.is_recent);
-            let locked = Vec::from_iter(recent.iter().filter(|it| it.has_lock).map(|it| it.id));
-            let killed = source.free_locks(&locked).await?;
-            Ok(recent.into_iter().find(|it| !killed.contains(&it.id)).map(|replica| replica.name))
+            let replicas = heartbeats::all(snapshot).await?;
+            let locked = Vec::from_iter(replicas.iter().filter(|it| it.has_lock).map(|it| it.id));
+            let is_free = source.are_locks_free(&locked).await?;
+            // The lock says more than the heartbeat, which stops while the source's disk is full.
+            let is_alive =
+                |it: &HeartbeatRow| is_free.get(&it.id).map_or(it.is_recent, |free| !free);
+            Ok(replicas.into_iter().find(is_alive).map(|replica| replica.name))
         }
     }
 }

@@ -124,7 +124,7 @@ impl Connector {
         }
     }
 
-    fn open_connections(&self) -> usize {
+    pub fn open_connections(&self) -> usize {
         Arc::strong_count(&self.open) - 1
     }
 

@@ -144,6 +144,10 @@ impl Driver for Postgres {
         Ok(Box::new(PostgresConnection { held: borrowed.held.into_own(), ..borrowed }))
     }
 
+    fn is_down_to_one_connection(&self) -> bool {
+        self.connector.open_connections() == 1
+    }
+
     async fn listen(&self) -> Result<BoxStream<'static, String>> {
         // A listener keeps its connection for good, so it gets a pool of its own.
         let options = self.connector.fresh(self.connector.current()).await;

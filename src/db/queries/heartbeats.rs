@@ -1,5 +1,7 @@
 //! Replicas' heartbeats.
 
+use std::collections::HashMap;
+
 use crate::db::sql::{Statement, durability, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
@@ -68,10 +70,12 @@ pub(crate) async fn all(mut db: impl Fetch) -> Result<Vec<HeartbeatRow>> {
     db.fetch(ALL.sql(), &[]).await?.iter().map(decode).collect()
 }
 
-static FORGET: Statement = Statement::new(|_| {
-    "DELETE FROM a2a_heartbeats WHERE id = $1 AND beat = $2 \
-     AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE replica_id = $1) RETURNING id"
-        .into()
+static FORGET: Statement = Statement::new(|dialect| {
+    format!(
+        "DELETE FROM a2a_heartbeats WHERE id IN (SELECT id FROM a2a_heartbeats WHERE id = $1 AND beat = $2{}) \
+         AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE replica_id = $1) RETURNING id",
+        dialect.skip_locked(),
+    )
 });
 
 /// Removes a heartbeat that is still at `beat`, unless its replica holds a job. Says whether it did.
@@ -89,17 +93,19 @@ pub(crate) async fn leave(mut db: impl Fetch, id: i64) -> Result<()> {
 // A standby knows nothing of the primary's locks.
 static FREE_LOCKS: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT CAST(w.value AS BIGINT) FROM {} WHERE {}",
+        "SELECT CAST(w.value AS BIGINT), {} FROM {} WHERE {}",
+        dialect.pick("0", "pg_try_advisory_xact_lock_shared(w.value::bigint)::int::bigint"),
         dialect.list("$1"),
-        dialect.pick(
-            "false",
-            "NOT pg_is_in_recovery() AND pg_try_advisory_xact_lock_shared(w.value::bigint)"
-        ),
+        dialect.pick("false", "NOT pg_is_in_recovery()"),
     )
 });
 
-/// Those of the replicas whose advisory lock no other Postgres session holds.
-pub(in crate::db) async fn free_locks(mut db: impl Fetch, ids: &[i64]) -> Result<Vec<i64>> {
+/// For each replica, whether no other Postgres session holds its advisory lock.
+pub(in crate::db) async fn are_locks_free(
+    mut db: impl Fetch,
+    ids: &[i64],
+) -> Result<HashMap<i64, bool>> {
     let ids = Vec::from_iter(ids.iter().map(i64::to_string));
-    db.fetch(FREE_LOCKS.sql(), &[Arg::Texts(&ids)]).await?.iter().map(|row| row.int(0)).collect()
+    let rows = db.fetch(FREE_LOCKS.sql(), &[Arg::Texts(&ids)]).await?;
+    rows.iter().map(|row| Ok((row.int(0)?, row.int(1)? != 0))).collect()
 }

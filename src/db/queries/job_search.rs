@@ -75,9 +75,10 @@ fn decode_found(rows: Vec<Row>) -> Result<Vec<FoundJob>> {
 }
 
 const IS_VISIBLE: &str = "($1 = '' OR (SELECT owner FROM a2a_tasks WHERE id = r.task_id) = $1)";
+const IS_RESUMABLE: &str = "r.checkpoint_version IS NOT NULL";
 const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.state = 'queued'";
 
-/// The jobs of a queue that may start now, but for those with from `$4` to `$5` crashes.
+/// The jobs of a queue that may start now, unless their count of crashes is between `$4` and `$5`.
 /// A delay that is longer than any that we set shows that the clock has gone back.
 fn is_due(dialect: Dialect) -> String {
     format!(
@@ -90,13 +91,13 @@ fn is_due(dialect: Dialect) -> String {
 /// Which of a queue's jobs to look for.
 pub(crate) struct Due<'a> {
     pub queue: QueueKey<'a>,
-    /// Jobs with this many crashes are passed over.
-    pub without_crashes: std::ops::Range<i64>,
+    /// A job is passed over if its count of crashes is one of these.
+    pub skipped_crash_counts: std::ops::Range<i64>,
 }
 
 impl<'a> Due<'a> {
     fn args(&self, limit: usize) -> Vec<Arg<'a>> {
-        let crashes = &self.without_crashes;
+        let crashes = &self.skipped_crash_counts;
         self.queue.with(&[crashes.start, crashes.end - 1, limit as i64].map(Arg::Int))
     }
 }
@@ -217,10 +218,10 @@ pub(crate) async fn holders(mut db: impl Fetch) -> Result<Vec<i64>> {
 
 static HELD: Statement = Statement::new(|dialect| {
     let condition = format!(
-        "r.replica_id = $2 AND coalesce((SELECT beat FROM a2a_heartbeats WHERE id = $2), -1) = $3 \
-         AND ($4 = 0 OR r.checkpoint_version IS NOT NULL OR r.state = 'stopped') \
-         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $6",
-        dialect.list("$5"),
+        "r.replica_id = $3 AND coalesce((SELECT beat FROM a2a_heartbeats WHERE id = $3), -1) = $4 \
+         AND ($5 = 0 OR r.state = 'stopped' OR r.agent = $2 AND {IS_RESUMABLE} AND r.crashes < $6) \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $8",
+        dialect.list("$7"),
     );
     select_found(dialect, &condition)
 });
@@ -231,22 +232,24 @@ pub(crate) struct DeadReplica {
     pub id: i64,
     /// The beat at which it was judged. `None` if it had no heartbeat.
     pub beat: Option<i64>,
-    /// Set while the judgement may be wrong. Only the jobs that lose nothing by that are found.
+    /// Set while the judgement may be wrong.
     pub is_guess: bool,
 }
 
-/// The jobs of a dead replica, unless its heartbeat has moved since it was judged.
+/// The jobs of a dead replica, unless its heartbeat has moved since it was judged. They may be of any
+/// agent. On a guess, the only open turns that are found are this agent's resumable ones with fewer
+/// crashes than `guess_below`.
 pub(crate) async fn held(
     mut db: impl Fetch,
-    owner: Option<&str>,
+    jobs: Jobs<'_>,
     dead: DeadReplica,
+    guess_below: i64,
     except: &[String],
     limit: i64,
 ) -> Result<Vec<FoundJob>> {
-    let [id, beat, is_guess] =
-        [dead.id, dead.beat.unwrap_or(-1), dead.is_guess.into()].map(Arg::Int);
-    let owner = Arg::Text(owner.unwrap_or_default());
-    let args = [owner, id, beat, is_guess, Arg::Texts(except), Arg::Int(limit)];
+    let numbers =
+        [dead.id, dead.beat.unwrap_or(-1), dead.is_guess.into(), guess_below].map(Arg::Int);
+    let args = jobs.with(&[&numbers[..], &[Arg::Texts(except), Arg::Int(limit)]].concat());
     decode_found(db.fetch(HELD.sql(), &args).await?)
 }
 

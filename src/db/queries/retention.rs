@@ -35,12 +35,18 @@ const IDLE_TASKS: &str = "FROM a2a_tasks WHERE shard >= 0 AND state IN \
 static ENDED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT id, revision, ended_at FROM a2a_tasks t WHERE ended_at < $1 AND ended_at >= $3\
-         {NOT_OWED} ORDER BY ended_at LIMIT $2{}",
+         {NOT_OWED} AND id NOT IN (SELECT w.value FROM {}) ORDER BY ended_at LIMIT $2{}",
+        dialect.list("$4"),
         dialect.skip_locked(),
     )
 });
+// Idle tasks have no order to go on in, so the place stays as it was.
 static IDLE: Statement = Statement::new(|dialect| {
-    format!("SELECT id, revision, $3 + 0 {IDLE_TASKS} LIMIT $2{}", dialect.skip_locked())
+    format!(
+        "SELECT id, revision, $3 + 0 {IDLE_TASKS} AND id NOT IN (SELECT w.value FROM {}) LIMIT $2{}",
+        dialect.list("$4"),
+        dialect.skip_locked(),
+    )
 });
 
 pub(crate) struct OldTask {
@@ -55,13 +61,14 @@ pub(crate) async fn old_tasks(
     mut db: impl Fetch,
     old: Old,
     from_place: i64,
+    except: &[String],
     limit: i64,
 ) -> Result<Vec<OldTask>> {
     let (statement, time) = match old {
         Old::EndedBefore(time) => (&ENDED, time),
         Old::IdleSince(time) => (&IDLE, time),
     };
-    let args = [Arg::Int(time), Arg::Int(limit), Arg::Int(from_place)];
+    let args = [Arg::Int(time), Arg::Int(limit), Arg::Int(from_place), Arg::Texts(except)];
     let decode =
         |row: &Row| Ok(OldTask { id: row.string(0)?, revision: row.int(1)?, place: row.int(2)? });
     db.fetch(statement.sql(), &args).await?.iter().map(decode).collect()

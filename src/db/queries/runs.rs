@@ -12,6 +12,7 @@ list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE);
 /// How many columns [`columns`] selects.
 pub(super) const WIDTH: usize = 11;
 pub(super) const REFUSED_FOR: usize = 9;
+pub(super) const CHECKPOINT_VERSION: usize = 10;
 
 /// What [`decode`] reads, of the job `r`.
 pub(super) fn columns(dialect: Dialect) -> String {
@@ -38,7 +39,7 @@ pub(super) fn decode(id: &str, row: &Row) -> Result<RunRow> {
             deadline_in_ms: row.optional_int(8)?,
             delay_ms: None,
             refused_for_ms: row.optional_int(REFUSED_FOR)?,
-            is_resumable: row.optional_int(10)?.is_some(),
+            is_resumable: row.optional_int(CHECKPOINT_VERSION)?.is_some(),
         })
     };
     decode().map_err(|cause| Error::corrupt(id, format_args!("its run's row: {cause}")))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::db::sql::{LOCK_CLASS, Statement, list_statements};
+use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
 use crate::model::row::TaskRow;
@@ -157,20 +157,15 @@ pub(crate) async fn counts(mut db: impl Fetch) -> Result<HashMap<String, i64>> {
 }
 
 static FORGET_EMPTY_COUNTS: Statement = Statement::new(|dialect| {
-    let is_free = format!(
-        " AND CASE WHEN owner = $1 THEN pg_try_advisory_xact_lock({}, shard::integer) END FOR UPDATE",
-        LOCK_CLASS + 2,
-    );
     format!(
         "DELETE FROM a2a_task_counts WHERE owner = $1 AND (state, shard) IN (\
          SELECT state, shard FROM (SELECT state, shard, sum(tasks) OVER (PARTITION BY state) AS total \
          FROM (SELECT * FROM a2a_task_counts WHERE owner = $1{}) held) summed WHERE total = 0)",
-        dialect.pick("", &is_free),
+        dialect.skip_locked(),
     )
 });
 
-/// Removes the counts that hold an owner's name and add up to no task. On Postgres it first takes each
-/// shard's lock, as every writer of counts does.
+/// Removes the counts that hold an owner's name and add up to no task.
 pub(crate) async fn forget_empty_counts(mut db: impl Fetch, owner: &str) -> Result<()> {
     db.fetch(FORGET_EMPTY_COUNTS.sql(), &[Arg::Text(owner)]).await.map(drop)
 }

@@ -12,8 +12,8 @@ use super::Dialect;
 /// The channel on which replicas tell each other that tasks have changed.
 pub(super) const CHANNEL: &str = "a2a_tasks";
 
-/// The first key of our Postgres advisory locks: "a2as" in ASCII. One more is a health check's, and
-/// two more a shard of the counts', here and in the migrations.
+/// The first key of our Postgres advisory locks: "a2as" in ASCII. A health check uses the next number,
+/// and the migrations use the one after that for the shards of the counts.
 pub(super) const LOCK_CLASS: i32 = 1_630_691_699;
 
 #[derive(Clone, Copy)]

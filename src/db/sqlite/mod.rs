@@ -116,7 +116,7 @@ impl Sqlite {
         // Nothing is written to such a file, so the journal that it has will do.
         settings.read_only = is_read_only;
         let options = options.read_only(is_read_only).create_if_missing(may_create);
-        Ok(Self::File(options, Arc::new(Reserve::beside(&path))))
+        Ok(Self::File(options, Arc::new(Reserve::beside(&path.canonicalize().unwrap_or(path)))))
     }
 
     async fn open_connection(&self) -> Result<Held<sqlx::Sqlite>> {
@@ -257,7 +257,7 @@ impl Connection for FileConnection {
         )
     }
 
-    async fn make_room(&mut self, is_for_delete: bool) -> Result<()> {
+    async fn free_disk_space(&mut self, is_for_delete: bool) -> Result<()> {
         if let Some(reserve) = self.reserve.as_ref().filter(|_| is_for_delete) {
             reserve.release(u64::MAX);
         }

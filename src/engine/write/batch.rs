@@ -29,7 +29,7 @@ pub(super) async fn commit(
     lock_wait: Duration,
 ) -> Result<Vec<String>> {
     let mut session = db.writer().await?.with_timeout(attempt_timeout).with_lock_wait(lock_wait);
-    if writes.iter().all(|queued| queued.plan().is_some()) {
+    if writes.iter().all(|queued| queued.plan().is_some() && !queued.has_met_lock) {
         session.check_if_idle().await?;
         send(&mut session, writes, &[]).await?;
         return Ok(Vec::new());

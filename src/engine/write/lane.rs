@@ -1,7 +1,7 @@
 //! A lane is one queue of writes, with one commit in flight. This file picks the writes that share the
 //! next commit, answers their callers, and decides what to do when a commit fails.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -29,6 +29,9 @@ const LOCK_WAITS: RangeInclusive<Duration> = Duration::from_millis(100)..=Durati
 /// A write that has met a lock will most likely meet it again, and the lane must not wait with it.
 const SECOND_LOCK_WAIT: Duration = Duration::from_millis(5);
 
+/// A lock that no write has met for this long is forgotten.
+const LOCK_MEMORY: Duration = Duration::from_secs(60);
+
 pub(super) struct Lane {
     shared: Arc<WriteContext>,
     rules: Rules,
@@ -37,6 +40,8 @@ pub(super) struct Lane {
     backoff: Backoff,
     attempt_timeout: AttemptTimeout,
     last_commit_took: Duration,
+    /// When each task was last found locked, so that a new write to it does not wait for that again.
+    locked: HashMap<String, Instant>,
 }
 
 impl Lane {
@@ -49,6 +54,7 @@ impl Lane {
             backoff: Backoff::default(),
             attempt_timeout,
             last_commit_took: Duration::ZERO,
+            locked: HashMap::new(),
         }
     }
 
@@ -89,6 +95,9 @@ impl Lane {
         {
             if !queued.is_wanted() {
                 continue;
+            }
+            if !self.locked.is_empty() && self.locked.contains_key(&queued.write.id) {
+                queued.has_met_lock = true;
             }
             queued.not_before.take_if(|due| *due <= now);
             let is_next_of_its_task = seen.insert(queued.write.id.clone());
@@ -145,8 +154,14 @@ impl Lane {
         let bytes = mutations().map(Mutation::len);
         counters.payload_bytes.fetch_add(bytes.sum::<usize>() as u64, Relaxed);
 
+        self.locked.retain(|_, seen| seen.elapsed() < LOCK_MEMORY);
         let mut undecided = Vec::new();
         for mut queued in writes {
+            if queued.has_met_lock && matches!(queued.stage, Stage::Unplanned) {
+                self.locked.insert(queued.write.id.clone(), started);
+            } else if queued.has_met_lock {
+                self.locked.remove(&queued.write.id);
+            }
             match mem::take(&mut queued.stage) {
                 Stage::Refused(refusal) => {
                     // Another process may have deleted the task, so its text must leave our cache too.
@@ -198,7 +213,7 @@ impl Lane {
         }
         if fault == Fault::Exhausted {
             let has_delete = writes.iter().any(|queued| queued.write.op.deletes());
-            self.shared.db.make_room(has_delete).await;
+            self.shared.db.free_disk_space(has_delete).await;
         }
         if remedy == Remedy::PauseLane {
             // A write that times out before its first try can then still name the cause.

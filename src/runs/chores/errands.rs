@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::pace::{PATIENCE, TASKS_AT_ONCE};
@@ -22,6 +23,8 @@ pub(in crate::runs) struct Errands {
     failure: &'static str,
     /// A shutdown waits for errands, so it cannot come between failing a task and telling its agent.
     work: TaskTracker,
+    /// Once this is cancelled, no errand starts.
+    stop: CancellationToken,
     holds: Arc<Mutex<HashMap<String, Hold>>>,
 }
 
@@ -33,8 +36,8 @@ struct Hold {
 }
 
 impl Errands {
-    pub fn new(failure: &'static str, work: TaskTracker) -> Self {
-        Self { failure, work, holds: Arc::default() }
+    pub fn new(failure: &'static str, work: TaskTracker, stop: CancellationToken) -> Self {
+        Self { failure, work, stop, holds: Arc::default() }
     }
 
     /// The tasks that the next search must leave out.
@@ -52,9 +55,11 @@ impl Errands {
     {
         let start = |(id, errand): (String, F)| {
             self.holds.lock().entry(id.clone()).or_default().until = None;
-            let (holds, failure) = (self.holds.clone(), self.failure);
+            let (holds, failure, stop) = (self.holds.clone(), self.failure, self.stop.clone());
             let errand = self.work.spawn(async move {
-                let Err(error) = errand.await else {
+                // This is checked once the errand is tracked, so a shutdown either stops it or waits.
+                let ended = if stop.is_cancelled() { Ok(()) } else { errand.await };
+                let Err(error) = ended else {
                     return drop(holds.lock().remove(&id));
                 };
                 tracing::warn!(task_id = id, %error, "{failure}");
@@ -82,7 +87,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_task_is_held_back_while_its_errand_lasts_and_for_longer_after_each_failure() {
-        let errands = Errands::new("it failed", TaskTracker::new());
+        let errands = Errands::new("it failed", TaskTracker::new(), CancellationToken::new());
         let damaged = || ("damaged".to_owned(), ready(Err(Error::corrupt("t", "why"))).boxed());
         let done = ("done".to_owned(), ready(Ok(())).boxed());
         for seconds in [1, 2, 4] {

@@ -1,5 +1,5 @@
-//! The loops that a replica runs in the background. Each is a struct with a method `run`, which
-//! returns when its token is cancelled or the store is closed.
+//! The loops that a replica runs in the background. Each is a struct with its own loop, which
+//! ends when its token is cancelled or the store is closed.
 //!
 //! ```text
 //! heartbeat  shows that this replica is alive

@@ -1,6 +1,7 @@
 //! Recovers the runs that nobody would finish: those of dead replicas, this replica's own that have no
 //! driver, and resumable ones once no replica of their agent resumes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use super::errands::Errands;
 use super::pace::{TASKS_PER_ROUND, pause_after, rest, upkeep_interval, watch_interval};
 use crate::db::queries::job_search::{self, DeadReplica, Due, FoundJob, QueueKey};
 use crate::db::queries::{heartbeats, runs};
+use crate::model::fate::Blame;
 use crate::model::reason::Reason;
 use crate::model::run::JobState;
 use crate::runs::identity::Identity;
@@ -23,7 +25,8 @@ use crate::{Result, SqlTaskStore};
 pub(in crate::runs) struct Rescuer {
     pub store: SqlTaskStore,
     pub identity: Arc<Identity>,
-    pub resumes: bool,
+    /// `None` with resuming off.
+    pub blame: Option<Blame>,
     pub recovery: Arc<Recovery>,
     pub leases: Arc<Leases>,
     pub pulse: watch::Receiver<Pulse>,
@@ -43,7 +46,8 @@ impl Rescuer {
         let (heartbeats, holders) = (heartbeats::all(db).await?, job_search::holders(db).await?);
         let locked = Vec::from_iter(heartbeats.iter().filter(|it| it.has_lock).map(|it| it.id));
         let is_alone = locked.iter().all(|id| *id == self.identity.id);
-        let free_locks = &if is_alone { Vec::new() } else { db.free_locks(&locked).await? };
+        let locks = if is_alone { HashMap::new() } else { db.are_locks_free(&locked).await? };
+        let free_locks = &Vec::from_iter(locks.into_iter().filter(|it| it.1).map(|(id, _)| id));
         let (heartbeats, holders, now) = (&heartbeats, &holders, Instant::now());
         let look = Look { pulse, heartbeats, holders, free_locks, now };
 
@@ -56,7 +60,7 @@ impl Rescuer {
         }
         if now >= *next_upkeep {
             self.recover_own().await?;
-            if !self.resumes && peers.has_nobody_to_resume(&pulse) {
+            if self.blame.is_none() && peers.has_nobody_to_resume(&pulse) {
                 found = found.max(self.fail_unresumed().await?);
             }
             *next_upkeep = now + pause_after(found, upkeep_interval(period));
@@ -66,8 +70,11 @@ impl Rescuer {
 
     /// Returns how many jobs it found.
     async fn rescue(&self, dead: DeadReplica) -> Result<usize> {
-        let (db, owner, except) = (self.store.db(), self.store.owner(), self.errands.held_back());
-        let jobs = job_search::held(db, owner, dead, &except, TASKS_PER_ROUND).await?;
+        let (db, jobs) = (self.store.db(), self.identity.jobs(&self.store));
+        // One more crash would fail a run at its last attempt, so that is not done on a guess.
+        let guess_below = self.blame.map_or(0, |blame| blame.max_attempts - 1);
+        let except = self.errands.held_back();
+        let jobs = job_search::held(db, jobs, dead, guess_below, &except, TASKS_PER_ROUND).await?;
         let rescue = |FoundJob { id, rows, .. }| {
             let (recovery, db) = (self.recovery.clone(), db.clone());
             (id, async move {
@@ -112,7 +119,7 @@ impl Rescuer {
     /// Returns how many jobs it found.
     async fn fail_unresumed(&self) -> Result<usize> {
         let queue = QueueKey { jobs: self.identity.jobs(&self.store), tied_to: None };
-        let (due, except) = (Due { queue, without_crashes: 0..0 }, self.errands.held_back());
+        let (due, except) = (Due { queue, skipped_crash_counts: 0..0 }, self.errands.held_back());
         let limit = TASKS_PER_ROUND as usize + except.len();
         let mut jobs = job_search::lock_due(self.store.db(), &due, limit).await?;
         jobs.retain(|job| !except.contains(&job.id));

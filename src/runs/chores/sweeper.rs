@@ -19,10 +19,7 @@ pub(in crate::runs) struct Sweeper {
 
 impl Sweeper {
     pub async fn run(self, stop: CancellationToken) {
-        let mut round = Ok(upkeep_interval(self.lease_period));
-        while rest(&stop, "a sweep", round).await {
-            round = self.round().await;
-        }
+        while rest(&stop, "a sweep", self.round().await).await {}
     }
 
     async fn round(&self) -> Result<Duration> {

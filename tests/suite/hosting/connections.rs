@@ -16,6 +16,7 @@ use crate::support::wire::{answer, ending, say};
 on_postgres!(
     two_default_servers_serve_everyone_on_eight_connections,
     a_replica_runs_turns_and_keeps_its_heartbeat_on_one_connection,
+    a_heartbeat_shares_the_last_connection,
     a_busy_store_leaves_connections_for_the_next_and_gives_back_idle_ones,
     a_crowded_store_stops_listening,
     a_full_server_is_not_taken_for_a_pooler,
@@ -33,7 +34,7 @@ async fn limited_to(db: &Db, connections: u32) -> Role<'_> {
 
 /// Has a store want all its connections at once, until it holds `expected`.
 async fn rush(db: &Db, read: impl AsyncFn() -> Task, expected: i64) {
-    let lock = holding(db, "BEGIN; LOCK a2a_tasks").await;
+    let lock = db.hold_open("LOCK a2a_tasks").await;
     let reads = join_all((0..32).map(|_| read()));
     let release = async {
         let is_full = async || backends(db, "wait_event_type = 'Lock'").await >= expected;
@@ -74,6 +75,29 @@ async fn a_replica_runs_turns_and_keeps_its_heartbeat_on_one_connection(db: &Db)
         async || db.number("SELECT coalesce(max(expires_ms), 0) FROM a2a_heartbeats").await;
     let before = expiry().await;
     eventually("the heartbeat goes on", async || expiry().await > before).await;
+    handler.shutdown(PATIENCE).await;
+}
+
+async fn a_heartbeat_shares_the_last_connection(db: &Db) {
+    let role = limited_to(db, 2).await;
+    let store = role.db.store_with(StoreOptions::new().listen(false).timeout(PATIENCE / 4)).await;
+    let handler = ReplicaHandler::new(Scripted, store);
+    eventually("it has a lock", async || {
+        db.rows_in("a2a_heartbeats WHERE has_lock = 1").await == 1
+    })
+    .await;
+    // As when the heartbeat is the first to connect after a restart.
+    role.alter("CONNECTION LIMIT 1").await;
+    db.execute(&format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usesysid = '{}'::regrole \
+         AND pid NOT IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')",
+        role.name,
+    ))
+    .await;
+    eventually("only one is left", async || role.backends().await == 1).await;
+    soon(handler.send_message(&Default::default(), say("done"))).await.unwrap();
+    eventually("it says so", async || db.rows_in("a2a_heartbeats WHERE has_lock = 0").await == 1)
+        .await;
     handler.shutdown(PATIENCE).await;
 }
 

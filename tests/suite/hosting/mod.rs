@@ -35,13 +35,6 @@ async fn backends(db: &Db, condition: &str) -> i64 {
         .await
 }
 
-/// A connection that has run `sql`, and keeps its locks until it is dropped.
-async fn holding(db: &Db, sql: &'static str) -> sqlx::AnyConnection {
-    let mut connection = db.connection().await;
-    sqlx::raw_sql(sql).execute(&mut connection).await.unwrap();
-    connection
-}
-
 /// For the sessions that start from now on.
 async fn set_default(db: &Db, setting: &str) {
     let name = &db.texts("SELECT current_database()::text").await[0];

@@ -161,7 +161,8 @@ async fn a_connection_from_before_the_migration_finds_the_tables() {
     db.execute(&script).await;
     let store = SqlTaskStore::options().connect_sqlite_pool(pool).await.unwrap();
 
-    let lock = holding(&db, "BEGIN EXCLUSIVE").await;
+    let mut lock = db.connection().await;
+    sqlx::raw_sql("BEGIN EXCLUSIVE").execute(&mut lock).await.unwrap();
     let release = async {
         eventually("a read has met the lock", async || store.stats().retries > 0).await;
         drop(lock);

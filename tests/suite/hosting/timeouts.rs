@@ -29,7 +29,7 @@ async fn a_statement_that_times_out_ends_on_the_server(db: &Db) {
         stores.push(pooler.before(db).await.store_with(options()).await);
     }
 
-    let lock = holding(db, "BEGIN; LOCK a2a_tasks").await;
+    let lock = db.hold_open("LOCK a2a_tasks").await;
     let fail = async |store: &SqlTaskStore| {
         let (query, sink) = (TaskQuery::new(), tokio::io::sink());
         let (read, page, write, export) = tokio::join!(
@@ -55,7 +55,7 @@ async fn a_statement_that_times_out_ends_on_the_server(db: &Db) {
 async fn a_statement_whose_caller_has_gone_ends_on_the_server(db: &Db) {
     let ages = 10 * PATIENCE;
     let store = db.store_with(StoreOptions::new().attempt_timeout(ages).timeout(ages)).await;
-    let _lock = holding(db, "BEGIN; LOCK a2a_tasks").await;
+    let _lock = db.hold_open("LOCK a2a_tasks").await;
     tokio::select! {
         read = store.record("t") => panic!("it passed the lock: {read:?}"),
         () = eventually("the read waits", async || backends(db, BLOCKED).await == 1) => {}

@@ -6,7 +6,11 @@ use crate::resuming::server::*;
 use crate::support::wire::*;
 use crate::support::*;
 
-on_both!(a_damaged_queued_run_is_reported_and_seldom_tried, a_damaged_task_stops_no_upkeep,);
+on_both!(
+    a_damaged_queued_run_is_reported_and_seldom_tried,
+    a_damaged_task_stops_no_upkeep,
+    many_damaged_tasks_stop_no_pruning,
+);
 
 async fn a_damaged_queued_run_is_reported_and_seldom_tried(db: &Db) {
     let requests = db.pick("a2a_job_requests", "a2a_jobs");
@@ -19,6 +23,7 @@ async fn a_damaged_queued_run_is_reported_and_seldom_tried(db: &Db) {
         .to_owned(),
         "UPDATE a2a_task_bodies SET status = '{' WHERE task_id".to_owned(),
         "UPDATE a2a_tasks SET state = 'bogus' WHERE id".to_owned(),
+        "UPDATE a2a_task_bodies SET history = '{' WHERE task_id".to_owned(),
     ];
     let mut server = Server::with(db, |it| it.max_runs(1)).await;
     let running = server.work("running").await;
@@ -28,6 +33,8 @@ async fn a_damaged_queued_run_is_reported_and_seldom_tried(db: &Db) {
         db.execute(&format!("{damage} = '{id}'")).await;
         damaged.push(id);
     }
+    // This one should fail for its crashes, and cannot.
+    db.execute(&format!("UPDATE a2a_jobs SET crashes = 9 WHERE task_id = '{}'", damaged[4])).await;
     server.queue(say("healthy")).await.unwrap();
     running.complete().await;
     let call = server.next_call().await;
@@ -38,6 +45,7 @@ async fn a_damaged_queued_run_is_reported_and_seldom_tried(db: &Db) {
     pause(3000).await;
     let statements = server.store.stats().statements - before;
     assert!(statements < 600, "{statements} statements");
+    assert_eq!(db.rows_in("a2a_jobs WHERE refused_since_ms IS NOT NULL AND attempt = 1").await, 5);
     let problems = server.store.verify(|_| {}).await.unwrap().problems;
     for id in &damaged {
         assert!(problems.iter().any(|it| it.task_id.as_ref() == Some(id)), "{problems:?}");
@@ -87,4 +95,14 @@ async fn a_damaged_task_stops_no_upkeep(db: &Db) {
     let events = format!("a2a_task_changes WHERE task_id = '{}'", ended.id());
     eventually("events are trimmed", async || db.rows_in(&events).await == 0).await;
     eventually("receipts are swept", async || db.rows_in("a2a_receipts").await == 0).await;
+}
+
+async fn many_damaged_tasks_stop_no_pruning(db: &Db) {
+    let store = db.store().await;
+    put_all(&store, (0..200).map(|n| completed(&n.to_string()))).await;
+    db.execute("UPDATE a2a_tasks SET state = 'bogus'").await;
+    store.put(completed("healthy")).await.unwrap();
+    let retention = a2a_sql_store::Retention::new().ended_for(std::time::Duration::ZERO);
+    assert_mentions(store.prune(&retention).await.unwrap_err(), "is damaged");
+    assert_eq!(db.rows_in("a2a_tasks").await, 200);
 }

@@ -1,10 +1,11 @@
 //! Transactions that someone leaves open on Postgres. On SQLite any such writer stops all others.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use a2a::TaskState::*;
 use a2a_sql_store::{Retention, StoreOptions};
 use futures::future::join_all;
+use tokio::time::timeout;
 
 use crate::resuming::server::*;
 use crate::support::wire::*;
@@ -17,6 +18,9 @@ on_postgres!(
     deadlines_go_past_a_locked_task,
     an_open_insert_that_refers_to_a_queued_task_fails_no_run,
     retention_goes_past_a_locked_task,
+    later_writes_to_a_locked_task_do_not_wait_for_it_again,
+    a_locked_heartbeat_stops_no_recovery,
+    an_erased_owners_counts_go_while_other_transactions_hold_their_shards,
 );
 
 fn lock(id: &str) -> String {
@@ -76,8 +80,14 @@ async fn the_queue_goes_past_a_locked_task(db: &Db) {
     running.complete().await;
     let next = server.next_call().await;
     assert_eq!(next.text(), "next");
-    drop(open);
     next.complete().await;
+
+    // With room to spare, it still looks only a few times a second.
+    let (before, started) = (server.store.stats().statements, Instant::now());
+    pause(1000).await;
+    let statements = (server.store.stats().statements - before) as f64;
+    assert!(statements < 100.0 * started.elapsed().as_secs_f64(), "{statements} statements");
+    drop(open);
     assert_eq!(server.next_call().await.id(), locked.id);
 }
 
@@ -119,4 +129,46 @@ async fn retention_goes_past_a_locked_task(db: &Db) {
     let _open = db.hold_open(&lock("locked")).await;
     let pruned = store.prune(&Retention::new().ended_for(Duration::ZERO)).await.unwrap();
     assert_eq!((pruned.ended, ids(&all_tasks(&store).await)), (1, vec!["locked"]));
+}
+
+async fn later_writes_to_a_locked_task_do_not_wait_for_it_again(db: &Db) {
+    let store = db.store().await;
+    store.put(working("locked")).await.unwrap();
+    let _open = db.hold_open(&lock("locked")).await;
+    let append =
+        || timeout(Duration::from_millis(300), store.append_message("locked", message("m")));
+    eventually("a write meets the lock", async || {
+        append().await.is_err() && store.stats().retries > 0
+    })
+    .await;
+    append().await.unwrap_err();
+    let before = store.stats().retries;
+    for _ in 0..3 {
+        append().await.unwrap_err();
+    }
+    assert_eq!(store.stats().retries, before);
+}
+
+async fn a_locked_heartbeat_stops_no_recovery(db: &Db) {
+    let mut old = Server::start(db).await;
+    let call = old.work("hello").await;
+    old.shut_down().await;
+    db.execute(
+        "INSERT INTO a2a_heartbeats (id, name, agent, expires_ms) VALUES (1, 'dead', '', 0)",
+    )
+    .await;
+    let _open = db.hold_open("SELECT FROM a2a_heartbeats WHERE id = 1 FOR UPDATE").await;
+    let plain = Server::with(db, |it| it.lease(SHORT_LEASE / 2).resume(None)).await;
+    assert_eq!(plain.failure(call.id()).await.unwrap(), "not-resumed");
+}
+
+async fn an_erased_owners_counts_go_while_other_transactions_hold_their_shards(db: &Db) {
+    let ann = db.store().await.for_owner("ann").unwrap();
+    put_all(&ann, ["a", "b", "c"].map(completed)).await;
+    let _open = db
+        .hold_open("SELECT pg_advisory_xact_lock(1630691701, n) FROM generate_series(0, 31) n")
+        .await;
+    assert_eq!(ann.erase(&a2a_sql_store::TaskQuery::new(), |_| {}).await.unwrap(), 3);
+    assert_eq!(db.rows_in("a2a_task_counts WHERE owner = 'ann'").await, 0);
+    assert_verifies(&db.store().await).await;
 }
