@@ -47,7 +47,8 @@ ALTER INDEX a2a_deliveries_owed RENAME TO a2a_outbox_owed;
 UPDATE a2a_outbox d SET
     due_ms = date_part('epoch', now()) * 1000, owed_since_ms = date_part('epoch', now()) * 1000
 FROM a2a_tasks t
-WHERE t.id = d.task_id AND d.due_ms IS NULL AND d.tries = 0 AND d.sent_write_id <> t.write_id;
+WHERE t.id = d.task_id AND d.due_ms IS NULL AND d.tries = 0
+    AND (d.sent_version, d.sent_write_id) <> (t.version, t.write_id);
 
 ALTER TABLE a2a_runs RENAME TO a2a_jobs;
 ALTER INDEX IF EXISTS a2a_runs_pkey RENAME TO a2a_jobs_pkey;
@@ -78,7 +79,7 @@ UPDATE a2a_jobs SET state = 'awaiting-input' WHERE state = 'waiting';
 INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, has_asked)
 SELECT id, '', 'running', 0, updated_at, version, 1, state IN ('input-required', 'auth-required')
 FROM a2a_tasks WHERE lease_token IS NOT NULL ON CONFLICT DO NOTHING;
--- The column stays, since an application's view may name it.
+-- Leases no longer expire one by one. The column is not dropped, since a user's view may name it.
 UPDATE a2a_tasks SET lease_expires_ms = NULL WHERE lease_token IS NOT NULL;
 
 -- The checks name only today's states, so that a later format can add one.

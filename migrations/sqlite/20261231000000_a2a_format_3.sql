@@ -93,15 +93,19 @@ END;
 INSERT INTO a2a_heartbeats (id, name, agent, expires_ms) SELECT * FROM a2a_replicas;
 DELETE FROM a2a_replicas;
 
--- A server of release 1 could write a task without waking its deliveries.
-UPDATE a2a_deliveries SET
-    due_ms = strftime('%s') * 1000, owed_since_ms = strftime('%s') * 1000
-WHERE due_ms IS NULL AND tries = 0
-    AND sent_write_id <> (SELECT write_id FROM a2a_tasks WHERE id = task_id);
 INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id, host, claim, due_ms,
     owed_since_ms, tries, first_try_ms, last_try_ms)
 SELECT * FROM a2a_deliveries;
-DELETE FROM a2a_deliveries;
+-- A server of release 1 could write a task without waking its deliveries.
+UPDATE a2a_outbox SET due_ms = strftime('%s') * 1000, owed_since_ms = strftime('%s') * 1000
+WHERE NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3) AND due_ms IS NULL AND tries = 0
+    AND (sent_version, sent_write_id) <> (SELECT version, write_id FROM a2a_tasks WHERE id = task_id);
+-- An old server's retention would take an empty table to mean that no webhook is owed, and delete the
+-- tasks. With other names for the columns, its query fails. `sent_write_id` marks the table as ours.
+DROP TABLE a2a_deliveries;
+CREATE TABLE a2a_deliveries (task_id TEXT PRIMARY KEY, b, c, d, sent_write_id, f, g, h, i, j, k, l);
+CREATE INDEX a2a_deliveries_due ON a2a_deliveries (b);
+CREATE INDEX a2a_deliveries_owed ON a2a_deliveries (c);
 
 -- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
 -- A run that waited in its replica's memory has no request, and is recovered with those that ran there.

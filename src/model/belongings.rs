@@ -80,9 +80,10 @@ fn restored_job(job: &WholeJob, task: &mut TaskRow) -> Result<Box<WholeJob>> {
     if job.row.state == JobState::Stopped {
         (job.deadline_ms, job.headers) = (None, None);
     }
-    // With a task to go back to, any version but the present one makes the run rewind.
+    // A run rewinds to `checkpoint_task` unless its checkpoint is at the task's present version.
     let checkpoint_version = task.version - i64::from(job.checkpoint_task.is_some());
     job.checkpoint_version = job.row.is_resumable.then_some(checkpoint_version);
+    // See `TaskRow::is_leased_by_import`.
     task.lease_token = (is_open && task.ended_at.is_none()).then_some(task.write_id);
     match job.row.check_against(task) {
         Ok(()) if job.row.state != JobState::Queued || job.request.is_some() => Ok(job),

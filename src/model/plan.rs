@@ -145,7 +145,9 @@ impl Planner<'_> {
             Op::Create(_) => Err(self.already_exists()),
             Op::Restore(restore) if !restore.replace => Err(self.already_exists()),
             Op::Restore(restore) => {
-                self.check_lease(row)?;
+                if !row.is_leased_by_import() {
+                    self.check_lease(row)?;
+                }
                 self.restore(Some(view), restore)
             }
             Op::Put(task) => {

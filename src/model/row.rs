@@ -84,6 +84,12 @@ impl TaskRow {
         Stamp { created_at: self.created_at, version: self.version, revision: self.revision }
     }
 
+    /// An import uses its write id as the lease's token. While that stands, no replica has touched the
+    /// run, so another import may replace it.
+    pub fn is_leased_by_import(&self) -> bool {
+        self.lease_token == Some(self.write_id)
+    }
+
     pub fn is_visible_to(&self, owner: Option<&str>) -> bool {
         owner.is_none() || owner == self.owner.as_deref()
     }

@@ -13,6 +13,7 @@ use super::mutation::{Content, Log, Mutation, Related};
 use super::plan::{Plan, Planned, Planner, loaded};
 use super::restore::completed;
 use super::row::{ChangeRow, Payload, TaskRow};
+use super::run::RunEdit;
 use super::write::{Edit, Op, Restore, Snapshot, TaskView};
 use crate::error::Result;
 
@@ -115,6 +116,8 @@ impl Planner<'_> {
         }
         row.ended_at = row.ended_at.filter(|_| row.state.is_terminal());
         (row.events_from, row.trim_version, row.trim_since) = (None, None, None);
+        row.lease_token = None;
+        related.run = before.and_then(|before| before.lease_token).map(|_| RunEdit::Delete);
         if let Some(given) = &restore.provenance {
             given.belongings.restore(&mut row, &mut related, before.is_none(), now)?;
         }
@@ -163,7 +166,6 @@ impl Planner<'_> {
             owner: write.owner.as_deref().map(String::from),
             created_at: write.now,
             shard: self.rules.shard,
-
             ..TaskRow::default()
         });
         row.revision = self.revision;

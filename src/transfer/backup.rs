@@ -71,7 +71,8 @@ impl Record {
                 message: Some(Message { task_id, context_id, ..message }),
                 timestamp: given.updated_at.map(time::date_time),
             };
-            (given.version, given.ended_at) = (given.version.map(|it| it + 1), given.updated_at);
+            // The version stays, so that a later import with runs is not taken for an older one.
+            given.ended_at = given.updated_at;
         }
         self
     }

@@ -5,8 +5,10 @@ use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
 
 use crate::model::belongings::{Belongings, CarriedDelivery};
+use crate::model::body::to_json;
 use crate::model::json::fields::{Fields, Json, Read, expected, flaw, list, string};
 use crate::model::json::reader;
+use crate::model::limits::MAX_KEY_BYTES;
 use crate::model::receipt::ReceiptRow;
 use crate::model::run::{JobState, RunRow, WholeJob};
 use crate::model::state::state_named;
@@ -129,7 +131,7 @@ fn job(json: Json<'_>) -> Read<WholeJob> {
 fn delivery(json: Json<'_>) -> Read<CarriedDelivery> {
     let mut fields = Fields::of(json)?;
     Ok(CarriedDelivery {
-        config_id: fields.required("configId", name)?,
+        config_id: fields.required("configId", config_id)?,
         agent: fields.required("agent", name)?,
         behind_at: fields.optional("behindAt", count)?,
         given_up_after: fields.or_default("givenUpAfter", count)?,
@@ -180,6 +182,17 @@ fn name(json: Json<'_>) -> Read<String> {
     match storable(json)? {
         text if text.len() > 2048 => Err(flaw("is longer than 2,048 bytes")),
         text => Ok(text),
+    }
+}
+
+/// It stays JSON, as it is stored.
+fn config_id(json: Json<'_>) -> Read<String> {
+    let text = storable(json)?;
+    match serde_json::from_str::<Option<String>>(&text) {
+        Ok(id) if id.as_ref().is_none_or(|id| id.len() <= MAX_KEY_BYTES) => {
+            to_json(&id).map_err(|error| flaw(error.to_string()))
+        }
+        _ => Err(flaw("is not a config's id, as JSON")),
     }
 }
 

@@ -11,8 +11,7 @@ use crate::db::queries::belongings::{BelongingsReader, GroupBelongings};
 use crate::db::queries::push;
 use crate::db::{Session, usable_format};
 use crate::engine::walk::{Walk, readable_ids};
-use crate::error::{Error, Result};
-use crate::model::belongings::Belongings;
+use crate::error::Result;
 use crate::model::push::PushRow;
 use crate::model::query::{Filter, Parts};
 use crate::model::row::FullTask;
@@ -81,21 +80,23 @@ impl Records {
         while bytes < GROUP_BYTES
             && let Some(stored) = self.waiting.pop_front()
         {
-            let belongings = match (&stored, &self.reader) {
-                (Ok(stored), Some(reader)) => {
-                    reader.of_task(&mut self.snapshot, &mut self.belongings, &stored.row).await
+            let stored = match stored {
+                Ok(stored) => stored,
+                Err(damage) => {
+                    records.push(Err(damage));
+                    continue;
                 }
-                _ => Ok(Belongings::default()),
             };
-            records.push(match (stored, belongings) {
-                (Ok(stored), Ok(belongings)) => {
-                    bytes += belongings.len();
-                    let push = self.push.remove(&stored.row.id).unwrap_or_default();
-                    Record::from_rows(stored, push, belongings)
+            let (belongings, damage) = match &self.reader {
+                Some(reader) => {
+                    reader.of_task(&mut self.snapshot, &mut self.belongings, &stored.row).await?
                 }
-                (Err(damage), _) | (_, Err(damage @ Error::Corrupt { .. })) => Err(damage),
-                (_, Err(error)) => return Err(error),
-            });
+                None => Default::default(),
+            };
+            bytes += belongings.len();
+            let push = self.push.remove(&stored.row.id).unwrap_or_default();
+            records.push(Record::from_rows(stored, push, belongings));
+            records.extend(damage.map(Err));
         }
         Ok(Some(records))
     }
@@ -140,9 +141,9 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// [`Error::Io`], and [`Error::Invalid`] on a scoped
+    /// [`Error::Io`](crate::Error::Io), and [`Error::Invalid`](crate::Error::Invalid) on a scoped
     /// handle. If a task is damaged, all the others are written first and then its
-    /// [`Error::Corrupt`] is returned; such a backup says so when imported.
+    /// [`Error::Corrupt`](crate::Error::Corrupt) is returned; such a backup says so when imported.
     pub async fn export(
         &self,
         format: ExportFormat,
@@ -159,7 +160,7 @@ impl SqlTaskStore {
     /// # Errors
     ///
     /// As [`Self::export`], but a scoped handle exports its own tasks. An owner or a context that
-    /// no task can have is [`Error::Invalid`].
+    /// no task can have is [`Error::Invalid`](crate::Error::Invalid).
     pub async fn export_matching(
         &self,
         query: &TaskQuery,

@@ -201,7 +201,9 @@ impl<P: FnMut(u64)> JsonSource<'_, P> {
             (Some(_), Some(trailer)) => match trailer["unreadable"].as_u64() {
                 None | Some(0) => return,
                 Some(tasks) => {
-                    format!("the backup lacks {tasks} tasks that were damaged when it was made")
+                    format!(
+                        "the backup lacks {tasks} tasks that were damaged when it was made, or their runs"
+                    )
                 }
             },
         };

@@ -47,7 +47,8 @@ impl ImportOptions {
     /// their owners and push configs too, and plain tasks leave those alone. A saved page or reply
     /// also leaves the artifacts and earlier messages that it lacks. No version goes back.
     ///
-    /// A task is not replaced while it has an open turn. Nor is one that has another owner,
+    /// A task is not replaced while it has an open turn, unless that was itself imported and no
+    /// replica has taken it up. Nor is one that has another owner,
     /// if [`owner`](Self::owner) is given or the source is the JavaScript SDK's database. Each is
     /// reported as a problem.
     pub fn replace(mut self, replace: bool) -> Self {

@@ -244,7 +244,9 @@ async fn a_server_of_release_2_can_write_nothing(db: &Db) {
         "CREATE TEMP TABLE t AS SELECT * FROM a2a_tasks WHERE context_id = 'owed'; \
          UPDATE t SET id = 'new'; INSERT INTO a2a_tasks SELECT * FROM t",
     ];
-    let writes = [db.pick(&sqlite[..], &[&postgres]), &[heartbeat]].concat();
+    let prune = "DELETE FROM a2a_tasks AS t \
+                 WHERE (SELECT count(due_ms) FROM a2a_deliveries WHERE task_id = t.id) = 0";
+    let writes = [db.pick(&sqlite[..], &[&postgres]), &[heartbeat, prune]].concat();
     let errors = async || {
         let mut errors = 0;
         for sql in &writes {
@@ -263,6 +265,12 @@ async fn a_server_of_release_2_can_write_nothing(db: &Db) {
 async fn a_delivery_that_an_old_server_left_behind_is_woken(db: &Db) {
     left_by_release_2(db).await;
     db.execute("UPDATE a2a_deliveries SET due_ms = NULL, owed_since_ms = NULL, tries = 0").await;
+    // The versions of one commit share their write id.
+    db.execute("UPDATE a2a_deliveries SET sent_write_id = (SELECT write_id FROM a2a_tasks WHERE id = task_id)").await;
+    let copy = Db::sqlite();
+    let report = copy.store().await.import_database(&db.url, &ImportOptions::new(), |_| {}).await;
+    assert!(report.unwrap().is_clean());
+    assert_eq!(copy.store().await.status().await.unwrap().webhooks.owed, 2);
     assert_eq!(db.store().await.status().await.unwrap().webhooks.owed, 2);
 }
 

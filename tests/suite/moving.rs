@@ -15,6 +15,8 @@ on_both!(
     a_copy_without_runs_ends_open_turns_and_calls_no_webhook,
     a_webhook_that_is_up_to_date_hears_only_what_is_new,
     a_run_that_does_not_fit_its_task_is_refused_by_name,
+    a_second_import_catches_up_with_runs_that_no_server_has_taken,
+    a_task_whose_run_is_damaged_is_still_copied,
 );
 
 async fn restore(store: &SqlTaskStore, backup: &str, options: ImportOptions) -> ImportReport {
@@ -29,6 +31,10 @@ async fn a_database_with_a_live_replica_is_refused_and_one_with_a_killed_replica
     let store = copy.store().await;
     let import = async || store.import_database(&db.url, &ImportOptions::new(), |_| {}).await;
     assert_mentions(import().await.unwrap_err(), "--without-runs");
+    // A replica whose disk is full cannot beat, and still holds its lock.
+    db.execute("UPDATE a2a_heartbeats SET expires_ms = 0").await;
+    assert_mentions(import().await.unwrap_err(), "--without-runs");
+    db.execute("UPDATE a2a_heartbeats SET expires_ms = 9000000000000").await;
     copy.assert_no_task_rows().await;
 
     doomed.process.kill().await;
@@ -83,6 +89,8 @@ async fn a_copy_without_runs_ends_open_turns_and_calls_no_webhook(db: &Db) {
             assert_eq!(copy.rows_in(table).await, 0, "{table}");
         }
         assert_verifies(&store).await;
+        // The real runs are not taken for an older state of those failures.
+        assert_eq!(restore(&store, &whole, ImportOptions::new()).await.problem_count, 2);
     }
 }
 
@@ -124,6 +132,45 @@ async fn a_run_that_does_not_fit_its_task_is_refused_by_name(db: &Db) {
         assert_mentions(&restore(&store, &backup, ImportOptions::new()).await.problems[0], cause);
         copy.assert_no_task_rows().await;
     }
+}
+
+async fn a_second_import_catches_up_with_runs_that_no_server_has_taken(db: &Db) {
+    let mut source = Server::start(db).await;
+    let (ends, goes_on) = (source.work("ends").await, source.work("goes on").await);
+    let copy = db.sibling().await;
+    let store = copy.store().await;
+    let early = export(&source.store, ExportFormat::Backup).await;
+    assert!(restore(&store, &early, ImportOptions::new()).await.is_clean());
+    goes_on.save("later").await;
+    ends.complete().await;
+    source.shut_down().await;
+
+    let last = export(&source.store, ExportFormat::Backup).await;
+    for dry_run in [true, false] {
+        let report =
+            restore(&store, &last, ImportOptions::new().replace(true).dry_run(dry_run)).await;
+        assert_eq!((report.replaced, report.problems), (2, vec![]));
+    }
+    assert_verifies(&store).await;
+    let mut server = Server::on(store.clone(), |it| it).await;
+    let call = server.next_call().await;
+    assert_eq!((call.id(), call.checkpoint().as_deref()), (goes_on.id(), Some("later")));
+    assert_eq!((server.ending(ends.id()).await, copy.rows_in("a2a_jobs").await), (Completed, 1));
+    let report = restore(&store, &last, ImportOptions::new().replace(true)).await;
+    assert_mentions(&report.problems[0], "leased");
+}
+
+async fn a_task_whose_run_is_damaged_is_still_copied(db: &Db) {
+    let mut source = Server::start(db).await;
+    let call = source.work("hello").await;
+    source.shut_down().await;
+    db.execute("UPDATE a2a_jobs SET checkpoint_version = 99").await;
+    let copy = db.sibling().await;
+    let report =
+        copy.store().await.import_database(&db.url, &ImportOptions::new(), |_| {}).await.unwrap();
+    assert_eq!((report.created, report.problem_count), (1, 1));
+    assert_mentions(&report.problems[0], "its checkpoint is gone");
+    assert_eq!(Server::short_lived(&copy).await.failure(call.id()).await.unwrap(), "replica-lost");
 }
 
 #[cfg(feature = "cli")]

@@ -61,7 +61,7 @@ impl BelongingsReader {
         for row in rows_of(snapshot, &self.jobs, ids, "0", "1").await? {
             group.with_jobs.insert(row.string(0)?);
         }
-        let is_behind = "r.sent_write_id <> (SELECT write_id FROM a2a_tasks WHERE id = r.task_id)";
+        let is_behind = "(r.sent_version, r.sent_write_id) <> (SELECT version, write_id FROM a2a_tasks WHERE id = r.task_id)";
         let columns = format!(
             "r.config_id, r.agent, CASE WHEN {is_behind} THEN r.sent_version END, \
              CASE WHEN r.due_ms IS NULL THEN r.tries ELSE 0 END"
@@ -97,33 +97,37 @@ impl BelongingsReader {
         Ok(group)
     }
 
-    /// Takes one task's out of its group's.
+    /// Takes one task's out of its group's. If its job is damaged, that error comes with them, and the
+    /// turn is carried as one that cannot be resumed.
     pub async fn of_task(
         &self,
         snapshot: &mut Session,
         group: &mut GroupBelongings,
         task: &TaskRow,
-    ) -> Result<Belongings> {
-        let job = match self.jobs.as_ref().filter(|_| group.with_jobs.contains(&task.id)) {
-            Some(jobs) => Some(self.job(snapshot, jobs, task).await?),
-            // A turn from format 1 has a lease and no row.
-            None => task.lease_token.map(|_| {
-                let (accepted_at, accepted_version) = (task.updated_at, task.version);
-                let has_asked = is_interrupted(&task.state);
-                let row = RunRow {
-                    accepted_at,
-                    accepted_version,
-                    attempt: 1,
-                    has_asked,
-                    ..RunRow::default()
-                };
-                WholeJob { row, ..WholeJob::default() }
-            }),
+    ) -> Result<(Belongings, Option<Error>)> {
+        let (job, damage) = match self.jobs.as_ref().filter(|_| group.with_jobs.contains(&task.id))
+        {
+            Some(jobs) => match self.job(snapshot, jobs, task).await {
+                Err(damage @ Error::Corrupt { .. }) => (None, Some(damage)),
+                job => (Some(job?), None),
+            },
+            None => (None, None),
         };
-        Ok(Belongings {
-            job: job.map(Box::new),
-            ..group.by_task.remove(&task.id).unwrap_or_default()
-        })
+        // A turn from format 1 has a lease and no job either.
+        let job = job.or_else(|| {
+            let (accepted_at, accepted_version) = (task.updated_at, task.version);
+            let has_asked = is_interrupted(&task.state);
+            let row = RunRow {
+                accepted_at,
+                accepted_version,
+                attempt: 1,
+                has_asked,
+                ..RunRow::default()
+            };
+            task.lease_token.map(|_| WholeJob { row, ..WholeJob::default() })
+        });
+        let small = group.by_task.remove(&task.id).unwrap_or_default();
+        Ok((Belongings { job: job.map(Box::new), ..small }, damage))
     }
 
     async fn job(&self, snapshot: &mut Session, jobs: &str, task: &TaskRow) -> Result<WholeJob> {
@@ -138,7 +142,7 @@ impl BelongingsReader {
         let text = |index| row.optional_string(runs::WIDTH + index).map_err(damaged);
         let mut job = WholeJob {
             row: RunRow { deadline_in_ms: None, refused_for_ms: None, ..runs::decode(id, &row)? },
-            checkpoint_version: row.optional_int(runs::WIDTH - 1).map_err(damaged)?,
+            checkpoint_version: row.optional_int(runs::CHECKPOINT_VERSION).map_err(damaged)?,
             deadline_ms: row.optional_int(runs::WIDTH).map_err(damaged)?,
             request: text(1)?,
             key_id: text(2)?,
@@ -148,6 +152,10 @@ impl BelongingsReader {
             checkpoint_task: text(6)?,
             cancel: text(7)?,
         };
+        job.row.check_against(task)?;
+        if job.row.is_resumable && job.row.state.is_open() && job.request.is_none() {
+            return Err(Error::corrupt(id, "its run's request is gone"));
+        }
         // The copy gets no change rows, so it could not rebuild the task at the checkpoint.
         if let Some(version) = job.checkpoint_version.filter(|version| *version != task.version)
             && job.row.state.is_open()

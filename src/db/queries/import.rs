@@ -11,12 +11,16 @@ list_statements!(EXISTING);
 
 pub(crate) struct Existing {
     pub owner: Option<String>,
+    /// False for a lease that an import gave it.
     pub is_leased: bool,
     pub size: i64,
 }
 
 static EXISTING: Statement = Statement::new(|dialect| {
-    format!("SELECT t.id, t.owner, t.lease_token, t.size FROM {}", listed_tasks(dialect))
+    format!(
+        "SELECT t.id, t.owner, nullif(t.lease_token, t.write_id), t.size FROM {}",
+        listed_tasks(dialect)
+    )
 });
 
 /// The tasks that have these ids, by id.
