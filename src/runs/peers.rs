@@ -15,8 +15,11 @@ use tokio::time::Instant;
 use crate::db::queries::heartbeats::HeartbeatRow;
 use crate::db::queries::job_search::DeadReplica;
 
-/// A live replica that loses its lock takes it again well within this time.
-const LOCK_FREE_FOR: Duration = Duration::from_secs(2);
+/// A live replica that loses its lock takes it again within this time. With a short lease it checks
+/// more often, so half a period is enough.
+fn lock_grace(lease_period: Duration) -> Duration {
+    (lease_period / 2).min(Duration::from_secs(2))
+}
 
 /// A series of our own beats that all committed, with no long gap between two.
 #[derive(Debug, Clone, Copy)]
@@ -145,8 +148,9 @@ impl Peers {
         });
 
         let its_period = Duration::from_millis(row.map_or(0, |row| row.period_ms.max(0) as u64));
-        let is_silent = pulse.time_since(seen.since) >= self.period.max(its_period);
-        let is_unlocked = seen.free.is_some_and(|(_, since)| now - since >= LOCK_FREE_FOR);
+        let period = self.period.max(its_period);
+        let is_silent = pulse.time_since(seen.since) >= period;
+        let is_unlocked = seen.free.is_some_and(|(_, since)| now - since >= lock_grace(period));
         (is_silent || is_unlocked).then_some(DeadReplica { id, beat, is_guess: !is_silent })
     }
 }
@@ -163,16 +167,16 @@ mod tests {
     /// `own` is our session's number, `x` for a beat that failed, `-` for one that was not made, or
     /// `!` while our own lock is free. `other` is `b` for a new beat, `=` for none, `f` for none with
     /// its lock free, or `?` for no heartbeat.
-    fn verdicts(own: &str, other: &str, its_period: Duration) -> String {
+    fn verdicts(own: &str, other: &str, period: Duration, its_period: Duration) -> String {
         let (start, mut peers, mut pulse) =
-            (Instant::now(), Peers::new(1, PERIOD), Pulse::default());
+            (Instant::now(), Peers::new(1, period), Pulse::default());
         let period_ms = its_period.as_millis() as i64;
         let mut row = HeartbeatRow { id: 2, has_lock: true, period_ms, ..HeartbeatRow::default() };
         let seconds = (0..).map(|second| start + Duration::from_secs(second));
         let verdicts = own.chars().zip(other.chars()).zip(seconds).map(|((own, other), now)| {
             match own.to_digit(10) {
                 Some(session) => {
-                    pulse.note_beat(now, PERIOD);
+                    pulse.note_beat(now, period);
                     pulse.note_session(Some(session.into()));
                 }
                 None if own == 'x' => pulse.note_failed_beat(),
@@ -213,9 +217,13 @@ mod tests {
             ("1x2222", "bfffff", "......"),
             ("1x2222", "bfbfff", ".....g"),
         ] {
-            assert_eq!(verdicts(own, other, PERIOD), expected, "{own} {other}");
+            assert_eq!(verdicts(own, other, PERIOD, PERIOD), expected, "{own} {other}");
         }
-        assert_eq!(verdicts("11111111", "b=======", PERIOD * 3 / 2), "......DD");
-        assert_eq!(verdicts("11111111", "b=======", PERIOD / 4), "....DDDD");
+        assert_eq!(verdicts("11111111", "b=======", PERIOD, PERIOD * 3 / 2), "......DD");
+        assert_eq!(verdicts("11111111", "b=======", PERIOD, PERIOD / 4), "....DDDD");
+        // A lock must stay free for half the longer period, but never for over two seconds.
+        assert_eq!(verdicts("111", "fff", PERIOD / 2, PERIOD / 2), ".gD");
+        assert_eq!(verdicts("111", "fff", PERIOD / 2, PERIOD), "..g");
+        assert_eq!(verdicts("111", "fff", PERIOD * 9, PERIOD * 9), "..g");
     }
 }
