@@ -60,7 +60,8 @@ impl Errands {
                 // This is checked once the errand is tracked, so a shutdown either stops it or waits.
                 let ended = if stop.is_cancelled() { Ok(()) } else { errand.await };
                 let Err(error) = ended else {
-                    return drop(holds.lock().remove(&id));
+                    holds.lock().remove(&id);
+                    return;
                 };
                 tracing::warn!(task_id = id, %error, "{failure}");
                 let mut holds = holds.lock();
