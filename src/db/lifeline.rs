@@ -4,7 +4,6 @@
 //! On Postgres that is an advisory lock of the connection's session. On SQLite it is a lock on an empty
 //! file, in a folder beside the database.
 
-use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::PathBuf;
@@ -14,7 +13,7 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use super::queries::heartbeats::{self, HeartbeatRow};
+use super::queries::heartbeats::{self, HeartbeatRow, RollCall};
 use super::{Begin, Database, Dialect, PoolPermit, Session};
 use crate::error::Result;
 
@@ -160,19 +159,15 @@ impl Database {
         }
     }
 
-    /// Whether each replica's lock is free. One whose lock cannot be looked at is left out.
-    pub async fn are_locks_free(
-        self: &Arc<Self>,
-        replica_ids: &[i64],
-    ) -> Result<HashMap<i64, bool>> {
-        if self.dialect() == Dialect::Postgres && !replica_ids.is_empty() {
-            return heartbeats::are_locks_free(self, replica_ids).await;
-        }
-        let look = |id: &i64| match File::open(self.lock_path(*id)?).ok()?.try_lock_shared() {
+    pub async fn roll_call(self: &Arc<Self>) -> Result<RollCall> {
+        let mut roll = heartbeats::roll_call(self).await?;
+        let look = |id| match File::open(self.lock_path(id)?).ok()?.try_lock_shared() {
             Err(TryLockError::Error(_)) => None,
-            taken => Some((*id, taken.is_ok())),
+            taken => Some((id, taken.is_ok())),
         };
-        Ok(replica_ids.iter().filter_map(look).collect())
+        let with_locks = roll.heartbeats.iter().filter(|it| it.has_lock);
+        roll.is_lock_free.extend(with_locks.filter_map(|it| look(it.id)));
+        Ok(roll)
     }
 
     /// Call it once the replica's heartbeat is deleted.

@@ -7,7 +7,7 @@ use super::from_sdk_tables::SdkTables;
 use super::import::Importer;
 use crate::db::queries::catalog::identity;
 use crate::db::queries::format_2;
-use crate::db::queries::heartbeats::{self, HeartbeatRow};
+use crate::db::queries::heartbeats::{HeartbeatRow, RollCall};
 use crate::db::{self, Database, Session};
 use crate::error::{Error, Result};
 use crate::model::json::fields::Notes;
@@ -117,13 +117,11 @@ async fn live_replica(
         ..2 => Ok(None),
         2 => Ok(format_2::live_replicas(snapshot).await?.pop().map(|replica| replica.name)),
         _ => {
-            let replicas = heartbeats::all(snapshot).await?;
-            let locked = Vec::from_iter(replicas.iter().filter(|it| it.has_lock).map(|it| it.id));
-            let is_free = source.are_locks_free(&locked).await?;
+            let RollCall { heartbeats, is_lock_free, .. } = source.roll_call().await?;
             // The lock says more than the heartbeat, which stops while the source's disk is full.
             let is_alive =
-                |it: &HeartbeatRow| is_free.get(&it.id).map_or(it.is_recent, |free| !free);
-            Ok(replicas.into_iter().find(is_alive).map(|replica| replica.name))
+                |it: &HeartbeatRow| is_lock_free.get(&it.id).map_or(it.is_recent, |free| !free);
+            Ok(heartbeats.into_iter().find(is_alive).map(|replica| replica.name))
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use crate::db::sql::{Statement, durability, list_statements};
-use crate::db::{Arg, Fetch, Row};
+use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 
-list_statements!(BEAT, ALL, FORGET, LEAVE, FREE_LOCKS);
+list_statements!(BEAT, ALL, ROLL_CALL, FORGET, LEAVE);
 
 /// What a replica says of itself.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -45,29 +45,76 @@ pub(crate) async fn beat(mut db: impl Fetch, row: &HeartbeatRow, is_relaxed: boo
     db.fetch(BEAT.sql(), &[&[id, name, agent][..], &numbers.map(Arg::Int)].concat()).await.map(drop)
 }
 
-static ALL: Statement = Statement::new(|dialect| {
+/// What [`decode`] reads.
+fn columns(dialect: Dialect) -> String {
     format!(
-        "SELECT id, name, agent, period_ms, beat, resumes, has_lock, expires_ms - {} \
-         FROM a2a_heartbeats ORDER BY agent, name, id",
+        "id, name, agent, period_ms, beat, resumes, has_lock, expires_ms - {}",
         dialect.now_ms()
     )
+}
+
+fn decode(row: &Row) -> Result<HeartbeatRow> {
+    Ok(HeartbeatRow {
+        id: row.int(0)?,
+        name: row.string(1)?,
+        agent: row.string(2)?,
+        period_ms: row.int(3)?,
+        beat: row.int(4)?,
+        resumes: row.int(5)? != 0,
+        has_lock: row.int(6)? != 0,
+        is_recent: row.int(7)? >= 0,
+    })
+}
+
+static ALL: Statement = Statement::new(|dialect| {
+    format!("SELECT {} FROM a2a_heartbeats ORDER BY agent, name, id", columns(dialect))
 });
 
 /// By agent and name.
 pub(crate) async fn all(mut db: impl Fetch) -> Result<Vec<HeartbeatRow>> {
-    let decode = |row: &Row| {
-        Ok(HeartbeatRow {
-            id: row.int(0)?,
-            name: row.string(1)?,
-            agent: row.string(2)?,
-            period_ms: row.int(3)?,
-            beat: row.int(4)?,
-            resumes: row.int(5)? != 0,
-            has_lock: row.int(6)? != 0,
-            is_recent: row.int(7)? >= 0,
-        })
-    };
     db.fetch(ALL.sql(), &[]).await?.iter().map(decode).collect()
+}
+
+/// All that shows which replicas are alive.
+#[derive(Default)]
+pub(crate) struct RollCall {
+    pub heartbeats: Vec<HeartbeatRow>,
+    /// The replicas that hold any job, whether or not they have a heartbeat.
+    pub holders: Vec<i64>,
+    /// Whether each replica's lock is free. One whose lock cannot be looked at is left out.
+    pub is_lock_free: HashMap<i64, bool>,
+}
+
+// Each step of `holders` jumps to the next replica in the index, so the cost does not grow with the runs.
+// The lock that it tries is shared and lasts only for this statement, so observers do not disturb each
+// other. A standby knows nothing of the primary's locks.
+static ROLL_CALL: Statement = Statement::new(|dialect| {
+    let is_lock_free = "CASE WHEN has_lock <> 0 AND NOT pg_is_in_recovery() \
+        THEN pg_try_advisory_xact_lock_shared(id)::int::bigint END";
+    format!(
+        "WITH RECURSIVE holders (id) AS (\
+         SELECT min(replica_id) FROM a2a_jobs WHERE replica_id IS NOT NULL UNION ALL \
+         SELECT (SELECT min(replica_id) FROM a2a_jobs WHERE replica_id > h.id) FROM holders h \
+         WHERE h.id IS NOT NULL) SELECT {}, {} FROM a2a_heartbeats \
+         UNION ALL SELECT id{} FROM holders WHERE id IS NOT NULL",
+        columns(dialect),
+        dialect.pick("NULL", is_lock_free),
+        ", NULL".repeat(8),
+    )
+});
+
+/// It is one statement, since each replica runs it twice a second. It cannot see SQLite's lock files.
+pub(in crate::db) async fn roll_call(mut db: impl Fetch) -> Result<RollCall> {
+    let mut roll = RollCall::default();
+    for row in db.fetch(ROLL_CALL.sql(), &[]).await? {
+        let id = row.int(0)?;
+        match row.optional_text(1)? {
+            Some(_) => roll.heartbeats.push(decode(&row)?),
+            None => roll.holders.push(id),
+        }
+        roll.is_lock_free.extend(row.optional_int(8)?.map(|is_free| (id, is_free != 0)));
+    }
+    Ok(roll)
 }
 
 static FORGET: Statement = Statement::new(|dialect| {
@@ -87,25 +134,4 @@ static LEAVE: Statement = Statement::new(|_| "DELETE FROM a2a_heartbeats WHERE i
 
 pub(crate) async fn leave(mut db: impl Fetch, id: i64) -> Result<()> {
     db.fetch(LEAVE.sql(), &[Arg::Int(id)]).await.map(drop)
-}
-
-// The lock is shared and lasts only for this statement, so observers do not disturb each other.
-// A standby knows nothing of the primary's locks.
-static FREE_LOCKS: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT CAST(w.value AS BIGINT), {} FROM {} WHERE {}",
-        dialect.pick("0", "pg_try_advisory_xact_lock_shared(w.value::bigint)::int::bigint"),
-        dialect.list("$1"),
-        dialect.pick("false", "NOT pg_is_in_recovery()"),
-    )
-});
-
-/// For each replica, whether no other Postgres session holds its advisory lock.
-pub(in crate::db) async fn are_locks_free(
-    mut db: impl Fetch,
-    ids: &[i64],
-) -> Result<HashMap<i64, bool>> {
-    let ids = Vec::from_iter(ids.iter().map(i64::to_string));
-    let rows = db.fetch(FREE_LOCKS.sql(), &[Arg::Texts(&ids)]).await?;
-    rows.iter().map(|row| Ok((row.int(0)?, row.int(1)? != 0))).collect()
 }

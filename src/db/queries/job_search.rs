@@ -12,7 +12,7 @@ use crate::model::fate::LONGEST_DELAY_MS;
 use crate::model::row::TaskRow;
 use crate::model::run::RunRow;
 
-list_statements!(COUNT_DUE, LOCK_DUE, COUNT_QUEUED, LOAD, OVERDUE, STOPPED, HOLDERS, HELD, OWN);
+list_statements!(COUNT_DUE, LOCK_DUE, COUNT_QUEUED, LOAD, OVERDUE, STOPPED, HELD, OWN);
 
 /// One agent's jobs, as far as a handler's store may see them.
 #[derive(Clone, Copy)]
@@ -200,20 +200,6 @@ pub(crate) async fn stopped(
 ) -> Result<Vec<String>> {
     let args = jobs.with(&[Arg::Int(replica_id), Arg::Texts(except), Arg::Int(limit)]);
     db.fetch(STOPPED.sql(), &args).await?.iter().map(|row| row.string(0)).collect()
-}
-
-// Each step jumps to the next replica in the index, so the cost does not grow with the runs.
-static HOLDERS: Statement = Statement::new(|_| {
-    "WITH RECURSIVE holders (id) AS (\
-     SELECT min(replica_id) FROM a2a_jobs WHERE replica_id IS NOT NULL UNION ALL \
-     SELECT (SELECT min(replica_id) FROM a2a_jobs WHERE replica_id > h.id) FROM holders h \
-     WHERE h.id IS NOT NULL) SELECT id FROM holders WHERE id IS NOT NULL"
-        .into()
-});
-
-/// The replicas that hold any job, whether or not they have a heartbeat.
-pub(crate) async fn holders(mut db: impl Fetch) -> Result<Vec<i64>> {
-    db.fetch(HOLDERS.sql(), &[]).await?.iter().map(|row| row.int(0)).collect()
 }
 
 static HELD: Statement = Statement::new(|dialect| {

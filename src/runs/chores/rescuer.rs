@@ -1,7 +1,6 @@
 //! Recovers the runs that nobody would finish: those of dead replicas, this replica's own that have no
 //! driver, and resumable ones once no replica of their agent resumes.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::errands::Errands;
 use super::pace::{TASKS_PER_ROUND, pause_after, rest, upkeep_interval, watch_interval};
+use crate::db::queries::heartbeats::{self, RollCall};
 use crate::db::queries::job_search::{self, DeadReplica, Due, FoundJob, QueueKey};
-use crate::db::queries::{heartbeats, runs};
+use crate::db::queries::runs;
 use crate::model::fate::Blame;
 use crate::model::reason::Reason;
 use crate::model::run::JobState;
@@ -43,11 +43,8 @@ impl Rescuer {
     async fn round(&self, peers: &mut Peers, next_upkeep: &mut Instant) -> Result<Duration> {
         let (db, pulse, period) =
             (self.store.db(), *self.pulse.borrow(), self.identity.lease_period);
-        let (heartbeats, holders) = (heartbeats::all(db).await?, job_search::holders(db).await?);
-        let locked = Vec::from_iter(heartbeats.iter().filter(|it| it.has_lock).map(|it| it.id));
-        let is_alone = locked.iter().all(|id| *id == self.identity.id);
-        let locks = if is_alone { HashMap::new() } else { db.are_locks_free(&locked).await? };
-        let free_locks = &Vec::from_iter(locks.into_iter().filter(|it| it.1).map(|(id, _)| id));
+        let RollCall { heartbeats, holders, is_lock_free } = db.roll_call().await?;
+        let free_locks = &Vec::from_iter(is_lock_free.into_iter().filter(|it| it.1).map(|it| it.0));
         let (heartbeats, holders, now) = (&heartbeats, &holders, Instant::now());
         let look = Look { pulse, heartbeats, holders, free_locks, now };
 
