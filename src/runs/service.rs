@@ -125,6 +125,7 @@ impl Runs {
             identity: identity(),
             recovery: recovery.clone(),
             errands: errands("a deadline could not be enforced"),
+            sets_deadlines: rules.run_for.or(rules.await_input_for).is_some(),
         };
         let notifier = Notifier {
             store: store(),

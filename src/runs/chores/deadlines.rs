@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::errands::Errands;
-use super::pace::{SEARCH_INTERVAL, TASKS_PER_ROUND, pause_after, rest};
+use super::pace::{SEARCH_INTERVAL, SLOW_INTERVAL, TASKS_PER_ROUND, pause_after, rest};
 use crate::db::queries::job_search::{self, FoundJob};
 use crate::model::reason::Reason;
 use crate::model::run::JobState;
@@ -20,6 +20,8 @@ pub(in crate::runs) struct Deadlines {
     pub identity: Arc<Identity>,
     pub recovery: Arc<Recovery>,
     pub errands: Errands,
+    /// Whether this replica sets any. If not, only those of other settings can fall due.
+    pub sets_deadlines: bool,
 }
 
 impl Deadlines {
@@ -40,6 +42,6 @@ impl Deadlines {
             })
         };
         let found = self.errands.run(overdue.into_iter().map(fail).collect()).await;
-        Ok(pause_after(found, SEARCH_INTERVAL))
+        Ok(pause_after(found, if self.sets_deadlines { SEARCH_INTERVAL } else { SLOW_INTERVAL }))
     }
 }

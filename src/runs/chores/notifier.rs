@@ -7,15 +7,13 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::errands::Errands;
-use super::pace::{TASKS_PER_ROUND, pause_after, rest};
+use super::pace::{SLOW_INTERVAL, TASKS_PER_ROUND, pause_after, rest};
 use crate::db::queries::job_search;
 use crate::runs::cancel::Canceler;
 use crate::runs::identity::Identity;
 use crate::runs::leases::Leases;
 use crate::runs::request::RequestInfo;
 use crate::{Result, SqlTaskStore};
-
-const INTERVAL: Duration = Duration::from_secs(1);
 
 pub(in crate::runs) struct Notifier {
     pub store: SqlTaskStore,
@@ -42,6 +40,6 @@ impl Notifier {
             (id.clone(), async move { canceler.tell(&id, RequestInfo::default()).await })
         };
         let found = self.errands.run(stopped.into_iter().map(tell).collect()).await;
-        Ok(pause_after(found, INTERVAL))
+        Ok(pause_after(found, SLOW_INTERVAL))
     }
 }

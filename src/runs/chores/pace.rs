@@ -7,6 +7,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{Error, Result};
 
 pub(super) const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
+/// For searches that seldom find anything.
+pub(super) const SLOW_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 /// How many tasks one query of a chore returns.
