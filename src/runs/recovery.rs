@@ -40,8 +40,11 @@ impl Recovery {
     pub async fn abandon(&self, id: &str, token: i64, reason: Reason) -> Result<()> {
         let db = self.store.db();
         let row = tasks::row(db, id).await?.filter(|row| row.lease_token == Some(token));
-        match row.zip(runs::row(db, id).await?) {
-            Some((row, run)) => self.recover(&row, run, reason).await,
+        let Some(row) = row else {
+            return Ok(());
+        };
+        match runs::row(db, id).await? {
+            Some(run) => self.recover(&row, run, reason).await,
             None => Ok(()),
         }
     }
