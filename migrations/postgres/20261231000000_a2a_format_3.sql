@@ -21,14 +21,42 @@ END IF;
 PERFORM set_config('search_path', old.relnamespace::regnamespace::text, true);
 
 -- Writers lock a task before its other rows, so this order cannot deadlock with one.
-LOCK a2a_tasks, a2a_runs, a2a_deliveries, a2a_replicas;
+LOCK a2a_tasks, a2a_task_counts, a2a_runs, a2a_deliveries, a2a_replicas;
 
 -- Row security must hide no row from the statements below.
 forced := ARRAY(SELECT oid FROM pg_class WHERE relforcerowsecurity
-    AND oid = ANY ('{a2a_tasks, a2a_runs, a2a_deliveries}'::regclass[]));
+    AND oid = ANY ('{a2a_tasks, a2a_task_counts, a2a_runs, a2a_deliveries}'::regclass[]));
 FOREACH each_table IN ARRAY forced LOOP
     EXECUTE format('ALTER TABLE %s NO FORCE ROW LEVEL SECURITY', each_table);
 END LOOP;
+
+-- A task's run, or else a delivery, tells whose it is.
+ALTER TABLE a2a_tasks ADD agent text COLLATE "C";
+UPDATE a2a_tasks t SET agent = coalesce(
+    (SELECT agent FROM a2a_runs WHERE task_id = t.id),
+    (SELECT min(agent) FROM a2a_deliveries WHERE task_id = t.id))
+WHERE id IN (SELECT task_id FROM a2a_runs UNION SELECT task_id FROM a2a_deliveries);
+
+-- An agent's tasks: of one owner or of none, and then of all owners. An index gives its order only after
+-- an equality, so NULLs are made values. The always-true predicate keeps other queries off the first.
+CREATE INDEX a2a_tasks_by_agent
+    ON a2a_tasks (coalesce(owner, ''), quote_nullable(agent), state, status_time, id) WHERE shard < 1024;
+CREATE INDEX a2a_tasks_owned_by_agent
+    ON a2a_tasks (quote_nullable(agent), state, status_time, id) WHERE coalesce(owner, '') <> '';
+
+-- Each count is split by agent, and by whether its tasks have an owner.
+DELETE FROM a2a_task_counts;
+ALTER TABLE a2a_task_counts
+    ADD has_owner boolean NOT NULL DEFAULT false,
+    ADD has_agent boolean NOT NULL DEFAULT false,
+    ADD agent     text COLLATE "C" NOT NULL DEFAULT '',
+    DROP CONSTRAINT a2a_task_counts_pkey,
+    ADD PRIMARY KEY (owner, state, shard, has_owner, has_agent, agent);
+INSERT INTO a2a_task_counts (owner, state, shard, tasks, has_owner, has_agent, agent)
+SELECT counted, state, 0, sum(n), owner IS NOT NULL, agent IS NOT NULL, coalesce(agent, '')
+FROM (SELECT owner, agent, state, count(*) AS n FROM a2a_tasks GROUP BY 1, 2, 3) tasks,
+    unnest(array_remove(ARRAY['', owner], NULL)) counted
+GROUP BY 1, 2, 5, 6, 7;
 
 -- A table that is renamed keeps its owner, grants and policies. The new names shut out old servers.
 ALTER TABLE a2a_replicas RENAME TO a2a_heartbeats;
@@ -108,11 +136,13 @@ END LOOP;
 
 -- The arguments of a2a_apply_v3. They are not the tables' row types, so that tables can grow.
 CREATE TYPE a2a_head_v3 AS (
-    id text, owner text, context_id text, state text, status_time text, version bigint,
+    id text, owner text, agent text, context_id text, state text, status_time text, version bigint,
     write_id bigint, revision bigint, created_at bigint, updated_at bigint, ended_at bigint,
     size bigint, status_size bigint, message_count bigint, artifact_count bigint,
     folded_version bigint, listed_version bigint, pending_size bigint, events_from bigint,
     trim_version bigint, trim_since bigint, shard bigint, lease_token bigint, was_revision bigint);
+CREATE TYPE a2a_move_v3 AS (
+    id text, owner text, agent text, state text, has_owner boolean, shard bigint, tasks integer);
 
 -- Applies a batch of planned writes in one round trip, with one statement for each kind of step.
 -- Returns the ids of those whose task was no longer at the revision they were planned against.
@@ -121,7 +151,7 @@ CREATE TYPE a2a_head_v3 AS (
 -- that can only be joined by an index lookup for each element, in the array's order.
 CREATE FUNCTION a2a_apply_v3(
     inserts a2a_head_v3[], updates a2a_head_v3[], trims a2a_part_v1[], bodies a2a_part_v1[],
-    changes a2a_part_v1[], moves a2a_move_v1[], extras a2a_extra_v1[], deletes text[], texts text[],
+    changes a2a_part_v1[], moves a2a_move_v3[], extras a2a_extra_v1[], deletes text[], texts text[],
     sides jsonb, lock_wait_ms bigint
 ) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashagg = off SET jit = off
@@ -143,17 +173,22 @@ DECLARE
     entries bigint;
 BEGIN
     IF cardinality(inserts) > 0 THEN
-        INSERT INTO a2a_tasks SELECT
+        INSERT INTO a2a_tasks (id, owner, context_id, state, status_time, version, write_id,
+            revision, created_at, updated_at, ended_at, size, status_size,
+            message_count, artifact_count, folded_version, listed_version,
+            pending_size, events_from, trim_version, trim_since, shard, lease_token, agent)
+        SELECT
             w.id, w.owner, w.context_id, w.state, w.status_time, w.version, w.write_id,
             w.revision, w.created_at, w.updated_at, w.ended_at, w.size, w.status_size,
             w.message_count, w.artifact_count, w.folded_version, w.listed_version,
-            w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard, w.lease_token
+            w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard, w.lease_token,
+            w.agent
         FROM unnest(inserts) w ON CONFLICT (id) DO NOTHING;
         GET DIAGNOSTICS inserted = ROW_COUNT;
     END IF;
     IF cardinality(updates) > 0 THEN
         UPDATE a2a_tasks t SET
-            owner = w.owner, context_id = w.context_id, state = w.state,
+            owner = w.owner, agent = w.agent, context_id = w.context_id, state = w.state,
             status_time = w.status_time, version = w.version, write_id = w.write_id,
             revision = w.revision, created_at = w.created_at, updated_at = w.updated_at,
             ended_at = w.ended_at, size = w.size, status_size = w.status_size,
@@ -210,10 +245,11 @@ BEGIN
         WHILE NOT pg_try_advisory_xact_lock(1630691701, own_shard) LOOP
             own_shard := own_shard + 1;
         END LOOP;
-        INSERT INTO a2a_task_counts AS c
-        SELECT owner, state, own_shard, sum(tasks) FROM unnest(moves) WHERE id <> ALL (stale)
-        GROUP BY 1, 2
-        ON CONFLICT (owner, state, shard) DO UPDATE SET tasks = c.tasks + excluded.tasks;
+        INSERT INTO a2a_task_counts AS c (owner, state, shard, tasks, has_owner, has_agent, agent)
+        SELECT owner, state, own_shard, sum(tasks), has_owner, agent IS NOT NULL, coalesce(agent, '')
+        FROM unnest(moves) WHERE id <> ALL (stale) GROUP BY owner, state, has_owner, agent
+        ON CONFLICT (owner, state, shard, has_owner, has_agent, agent)
+        DO UPDATE SET tasks = c.tasks + excluded.tasks;
     END IF;
     IF cardinality(deletes) > 0 THEN
         DELETE FROM a2a_tasks WHERE id = ANY (deletes) AND id <> ALL (stale);
@@ -326,6 +362,7 @@ $$;
 IF old.relowner <> (SELECT proowner FROM pg_proc WHERE oid = 'a2a_apply_v3'::regproc) THEN
     EXECUTE format('ALTER FUNCTION a2a_apply_v3 OWNER TO %s', old.relowner::regrole);
     EXECUTE format('ALTER TYPE a2a_head_v3 OWNER TO %s', old.relowner::regrole);
+    EXECUTE format('ALTER TYPE a2a_move_v3 OWNER TO %s', old.relowner::regrole);
 END IF;
 FOR granted IN
     SELECT CASE WHEN oid = 'a2a_apply_v3'::regproc THEN 'REVOKE ALL ON FUNCTION a2a_apply_v3 FROM %s'
@@ -338,7 +375,7 @@ LOOP
         CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END);
 END LOOP;
 DROP FUNCTION a2a_apply_v1, a2a_apply_v2;
-DROP TYPE a2a_head_v1;
+DROP TYPE a2a_head_v1, a2a_move_v1;
 
 -- Also makes a DELETE typed by hand safe, whatever that session's search_path is. It takes a shard
 -- of the counts as a2a_apply_v3 does, so a DELETE that is left open holds up no other task.
@@ -359,17 +396,21 @@ BEGIN
     END LOOP;
     FOREACH counted IN ARRAY array_remove(ARRAY['', OLD.owner], NULL) LOOP
         UPDATE a2a_task_counts SET tasks = tasks - 1
-        WHERE owner = counted AND state = OLD.state AND shard = own_shard;
+        WHERE owner = counted AND state = OLD.state AND shard = own_shard
+            AND has_owner = (OLD.owner IS NOT NULL) AND has_agent = (OLD.agent IS NOT NULL)
+            AND agent = coalesce(OLD.agent, '');
         IF NOT FOUND THEN
-            INSERT INTO a2a_task_counts VALUES (counted, OLD.state, own_shard, -1);
+            INSERT INTO a2a_task_counts (owner, state, shard, tasks, has_owner, has_agent, agent)
+            VALUES (counted, OLD.state, own_shard, -1, OLD.owner IS NOT NULL, OLD.agent IS NOT NULL,
+                coalesce(OLD.agent, ''));
         END IF;
     END LOOP;
     -- An owner's name goes with their last task. Only rows that cancel each other out can go.
     IF OLD.owner IS NOT NULL THEN
         IF (SELECT sum(tasks) FROM a2a_task_counts WHERE owner = OLD.owner) = 0 THEN
-            DELETE FROM a2a_task_counts WHERE owner = OLD.owner AND (state, shard) IN (
-                SELECT state, shard FROM (
-                    SELECT state, shard, sum(tasks) OVER (PARTITION BY state) AS total FROM (
+            DELETE FROM a2a_task_counts WHERE owner = OLD.owner AND (state, has_agent, agent, shard) IN (
+                SELECT state, has_agent, agent, shard FROM (
+                    SELECT *, sum(tasks) OVER (PARTITION BY state, has_agent, agent) AS total FROM (
                         SELECT * FROM a2a_task_counts WHERE owner = OLD.owner
                             AND CASE WHEN owner = OLD.owner
                                 THEN pg_try_advisory_xact_lock(1630691701, shard::integer) END

@@ -83,12 +83,6 @@ CREATE INDEX IF NOT EXISTS a2a_outbox_due ON a2a_outbox (agent, due_ms, host) WH
 CREATE INDEX IF NOT EXISTS a2a_outbox_owed
     ON a2a_outbox (owed_since_ms, task_id, config_id) WHERE owed_since_ms IS NOT NULL;
 
-CREATE TRIGGER IF NOT EXISTS a2a_task_deleted_3 AFTER DELETE ON a2a_tasks
-BEGIN
-    DELETE FROM a2a_jobs WHERE task_id = OLD.id;
-    DELETE FROM a2a_outbox WHERE task_id = OLD.id;
-END;
-
 -- A second run finds the old tables empty, and moves nothing.
 INSERT INTO a2a_heartbeats (id, name, agent, expires_ms) SELECT * FROM a2a_replicas;
 DELETE FROM a2a_replicas;
@@ -106,6 +100,78 @@ DROP TABLE a2a_deliveries;
 CREATE TABLE a2a_deliveries (task_id TEXT PRIMARY KEY, b, c, d, sent_write_id, f, g, h, i, j, k, l);
 CREATE INDEX a2a_deliveries_due ON a2a_deliveries (b);
 CREATE INDEX a2a_deliveries_owed ON a2a_deliveries (c);
+
+-- One writer needs no shards, so a task's `shard` was always 0. It is now its agent's id, or 0 for none.
+CREATE TABLE IF NOT EXISTS a2a_agents (
+    agent_id INTEGER NOT NULL PRIMARY KEY,
+    name     TEXT NOT NULL UNIQUE
+);
+
+-- A count's `shard` is twice its tasks' `shard`, and one more if they have an owner. Format 1's
+-- triggers keep their names, so that its file does not create them again, but they do nothing.
+DROP TRIGGER a2a_task_created;
+DROP TRIGGER a2a_task_moved;
+DROP TRIGGER a2a_task_deleted;
+CREATE TRIGGER a2a_task_created AFTER INSERT ON a2a_runs BEGIN SELECT 0; END;
+CREATE TRIGGER a2a_task_moved AFTER INSERT ON a2a_runs BEGIN SELECT 0; END;
+CREATE TRIGGER a2a_task_deleted AFTER INSERT ON a2a_runs BEGIN SELECT 0; END;
+
+-- A task's run, or else a delivery, tells whose it is.
+INSERT INTO a2a_agents (name)
+SELECT agent FROM (SELECT agent FROM a2a_runs UNION SELECT agent FROM a2a_outbox)
+WHERE NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
+UPDATE a2a_tasks AS t SET shard = (SELECT agent_id FROM a2a_agents WHERE name = coalesce(
+    (SELECT agent FROM a2a_runs WHERE task_id = t.id),
+    (SELECT min(agent) FROM a2a_outbox WHERE task_id = t.id)))
+WHERE id IN (SELECT task_id FROM a2a_runs UNION SELECT task_id FROM a2a_outbox)
+    AND NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
+DELETE FROM a2a_task_counts WHERE NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
+WITH tasks AS (
+    SELECT owner, state, 2 * shard + (owner IS NOT NULL) AS shard, count(*) AS n FROM a2a_tasks
+    WHERE NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3) GROUP BY 1, 2, 3)
+INSERT INTO a2a_task_counts
+SELECT '', state, shard, sum(n) FROM tasks GROUP BY 2, 3
+UNION ALL SELECT * FROM tasks WHERE owner IS NOT NULL;
+
+-- An agent's tasks: of one owner or of none, and then of all owners.
+CREATE INDEX IF NOT EXISTS a2a_tasks_by_agent
+    ON a2a_tasks (coalesce(owner, ''), shard, state, status_time, id);
+CREATE INDEX IF NOT EXISTS a2a_tasks_owned_by_agent
+    ON a2a_tasks (shard, state, status_time, id) WHERE coalesce(owner, '') <> '';
+
+CREATE TRIGGER IF NOT EXISTS a2a_task_created_3 AFTER INSERT ON a2a_tasks
+BEGIN
+    INSERT INTO a2a_task_counts VALUES ('', NEW.state, 2 * NEW.shard + (NEW.owner IS NOT NULL), 1)
+        ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+    INSERT INTO a2a_task_counts SELECT NEW.owner, NEW.state, 2 * NEW.shard + 1, 1
+        WHERE NEW.owner IS NOT NULL ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+END;
+
+CREATE TRIGGER IF NOT EXISTS a2a_task_moved_3 AFTER UPDATE OF state, owner, shard ON a2a_tasks
+WHEN NEW.state <> OLD.state OR NEW.owner IS NOT OLD.owner OR NEW.shard <> OLD.shard
+BEGIN
+    UPDATE a2a_task_counts SET tasks = tasks - 1
+        WHERE owner = '' AND state = OLD.state AND shard = 2 * OLD.shard + (OLD.owner IS NOT NULL);
+    UPDATE a2a_task_counts SET tasks = tasks - 1
+        WHERE owner = OLD.owner AND state = OLD.state AND shard = 2 * OLD.shard + 1;
+    INSERT INTO a2a_task_counts VALUES ('', NEW.state, 2 * NEW.shard + (NEW.owner IS NOT NULL), 1)
+        ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+    INSERT INTO a2a_task_counts SELECT NEW.owner, NEW.state, 2 * NEW.shard + 1, 1
+        WHERE NEW.owner IS NOT NULL ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+END;
+
+CREATE TRIGGER IF NOT EXISTS a2a_task_deleted_3 AFTER DELETE ON a2a_tasks
+BEGIN
+    DELETE FROM a2a_task_bodies WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_changes WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_labels WHERE task_id = OLD.id;
+    DELETE FROM a2a_push_configs WHERE task_id = OLD.id;
+    DELETE FROM a2a_jobs WHERE task_id = OLD.id;
+    DELETE FROM a2a_outbox WHERE task_id = OLD.id;
+    UPDATE a2a_task_counts SET tasks = tasks - 1 WHERE owner IN ('', OLD.owner)
+        AND state = OLD.state AND shard = 2 * OLD.shard + (OLD.owner IS NOT NULL);
+    DELETE FROM a2a_task_counts WHERE owner IN ('', OLD.owner) AND tasks = 0;
+END;
 
 -- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
 -- A run that waited in its replica's memory has no request, and is recovered with those that ran there.

@@ -33,7 +33,7 @@ use self::idle::IdleSet;
 pub(crate) use self::lifeline::Lifeline;
 use self::lifeline::OwnThread;
 pub use self::migrate::Migration;
-pub(crate) use self::migrate::{script as migration_script, usable_format};
+pub(crate) use self::migrate::{FORMAT, script as migration_script, usable_format};
 use self::pool::Pool;
 pub(crate) use self::pool::PoolPermit;
 pub(crate) use self::retry::{AttemptTimeout, Backoff, random_id, timed_out, while_busy};

@@ -17,6 +17,7 @@ use crate::db::queries::{content, tasks::RowMark};
 use crate::error::{Error, Result};
 use crate::model::log::{Entry, Position};
 use crate::model::row::{FullTask, TaskRow};
+use crate::model::scope::Scope;
 
 /// A read asks for as many rows as should come to this size, judging by the last read's largest event.
 const BYTES_PER_READ: usize = 256 << 10;
@@ -35,7 +36,7 @@ pub(crate) struct Follower {
     db: Arc<Database>,
     watcher: Watcher,
     id: String,
-    owner: Option<Arc<str>>,
+    scope: Scope,
     created_at: i64,
     on_gap: OnGap,
     /// The position of the last entry that has been read. It may still be waiting in `ready`.
@@ -52,14 +53,14 @@ impl Follower {
         db: Arc<Database>,
         watcher: Watcher,
         row: &TaskRow,
-        owner: Option<Arc<str>>,
+        scope: Scope,
         on_gap: OnGap,
     ) -> Self {
         Self {
             db,
             watcher,
             id: row.id.clone(),
-            owner,
+            scope,
             created_at: row.created_at,
             on_gap,
             position: row.position(),
@@ -169,7 +170,7 @@ impl Follower {
     }
 
     async fn read_snapshot(&mut self) -> Result<()> {
-        let read = content::full_task(&self.db, &self.id, None).await?;
+        let read = content::full_task(&self.db, &self.id, &Scope::ALL).await?;
         let FullTask { row, task } = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
         (self.position, self.head) = (row.position(), Some(RowMark::of(&row)));
@@ -178,9 +179,9 @@ impl Follower {
         Ok(())
     }
 
-    /// A task that was deleted and created again is another task, and perhaps another owner's.
+    /// A task that was deleted and created again is another task. One without an agent may have got another.
     fn check_identity(&self, row: &TaskRow) -> Result<()> {
-        match row.created_at == self.created_at && row.is_visible_to(self.owner.as_deref()) {
+        match row.created_at == self.created_at && row.is_visible_to(&self.scope) {
             true => Ok(()),
             false => Err(Error::not_found(&self.id)),
         }

@@ -14,8 +14,10 @@ use gethostname::gethostname;
 use super::background::Background;
 use super::copies::Copies;
 use super::gate::{Configure, Gate};
-use super::owners::{OwnerOf, Owners};
+use super::owners::{Owners, Serving};
 use crate::engine::clock::random_id;
+use crate::model::limits::MAX_NAME_CHARS;
+use crate::model::scope::{Among, Scope};
 use crate::options::LONGEST_WAIT;
 use crate::runs::{DurableAgent, Identity, Plain, ResumeOptions, RunOptions, Runs};
 use crate::webhooks::{Courier, Outbox, SentBy, WebhookOptions};
@@ -129,7 +131,7 @@ pub struct ReplicaHandlerBuilder {
     runs: RunOptions,
     store: SqlTaskStore,
     lease_period: Duration,
-    owner_of: Option<Box<OwnerOf>>,
+    serving: Serving,
     agent_name: Arc<str>,
     replica_name: Option<String>,
     push: Option<HttpPushSenderConfig>,
@@ -144,7 +146,7 @@ impl ReplicaHandlerBuilder {
             runs: RunOptions::default(),
             store,
             lease_period: Duration::from_secs(30),
-            owner_of: None,
+            serving: Serving::Unowned,
             agent_name: "".into(),
             replica_name: None,
             push: None,
@@ -168,6 +170,8 @@ impl ReplicaHandlerBuilder {
     ///
     /// Another owner's task, or one without an owner, then looks exactly like a missing one. The
     /// executor gets the task's owner as the name of its context's `user`.
+    ///
+    /// By default a handler serves only the tasks that have no owner.
     pub fn owners(
         mut self,
         owner_of: impl Fn(&ServiceParams, Option<&str>) -> Result<String, A2AError>
@@ -175,8 +179,8 @@ impl ReplicaHandlerBuilder {
         + Sync
         + 'static,
     ) -> Self {
-        self.owner_of =
-            Some(Box::new(move |params, tenant| ready(owner_of(params, tenant)).boxed()));
+        self.serving =
+            Serving::Own(Box::new(move |params, tenant| ready(owner_of(params, tenant)).boxed()));
         self
     }
 
@@ -201,16 +205,23 @@ impl ReplicaHandlerBuilder {
     where
         F: Future<Output = Result<String, A2AError>> + Send + 'static,
     {
-        self.owner_of = Some(Box::new(move |params, tenant| {
+        self.serving = Serving::Own(Box::new(move |params, tenant| {
             owner_of(params.clone(), tenant.map(String::from)).boxed()
         }));
         self
     }
 
+    /// Lets every request see all of this agent's tasks, whoever owns them, as a handler for operators
+    /// may. The tasks that it creates have no owner. It takes the place of [`Self::owners`].
+    pub fn serve_all_owners(mut self) -> Self {
+        self.serving = Serving::All;
+        self
+    }
+
     /// Names the agent, so that several can share a database. Default: the empty name.
     ///
-    /// A replica resumes runs, enforces deadlines, delivers webhooks and recognises repeated
-    /// messages only for its own name. The name is cut to 256 characters.
+    /// A handler sees and runs only the tasks of its own name, and those that have no agent yet.
+    /// The name is cut to 256 characters.
     pub fn agent_name(mut self, name: &str) -> Self {
         self.agent_name = storable(name).into();
         self
@@ -313,7 +324,8 @@ impl ReplicaHandlerBuilder {
     ///
     /// Outside a Tokio runtime.
     pub fn build(self) -> ReplicaHandler {
-        let Self { store, owner_of, .. } = self;
+        // Chores see past the agent, since they also recover the runs of other agents' dead replicas.
+        let store = self.store.with_scope(Scope { agent: Among::Any, ..self.store.scope.clone() });
         let process = || format!("{}:{}", gethostname().to_string_lossy(), std::process::id());
         let identity = Arc::new(Identity {
             id: random_id(),
@@ -330,14 +342,15 @@ impl ReplicaHandlerBuilder {
             Outbox::start(Courier::new(store.clone(), &config, self.webhooks, sending), agent_name)
         });
         let runs = Runs::start(self.agent, &store, &identity, self.runs);
-        let (owners, background) = (Owners { store, owner_of }, Background::new(runs, outbox));
+        let owners = Owners::new(&store, agent_name.clone(), self.serving);
+        let background = Background::new(runs, outbox);
         ReplicaHandler { identity, owners, gate, copies, background }
     }
 }
 
 /// Postgres cannot store NUL in text.
 fn storable(name: &str) -> String {
-    name.replace('\0', "\u{fffd}").chars().take(256).collect()
+    name.replace('\0', "\u{fffd}").chars().take(MAX_NAME_CHARS).collect()
 }
 
 impl fmt::Debug for ReplicaHandlerBuilder {

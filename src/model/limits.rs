@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 /// The longest id, owner, or indexed metadata key or value. Three must fit one Postgres index entry.
 pub const MAX_KEY_BYTES: usize = 512;
 
+/// The longest name of an agent or a replica.
+pub(crate) const MAX_NAME_CHARS: usize = 256;
+
 /// The largest that `max_task_bytes` may be. A task and its changes must fit one database value.
 pub(crate) const TASK_BYTES_CEILING: usize = 256 << 20;
 
@@ -43,6 +46,15 @@ pub(crate) fn check_owner(owner: &str) -> Result<()> {
     match owner {
         "" => Err(Error::Invalid("the owner is empty".to_owned())),
         _ => check_key("owner", owner),
+    }
+}
+
+pub(crate) fn check_agent(name: &str) -> Result<()> {
+    match name.contains('\0') || name.chars().nth(MAX_NAME_CHARS).is_some() {
+        true => Err(Error::Invalid(format!(
+            "an agent's name has at most {MAX_NAME_CHARS} characters, and no NUL"
+        ))),
+        false => Ok(()),
     }
 }
 

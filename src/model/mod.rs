@@ -27,6 +27,7 @@ pub(crate) mod receipt;
 mod restore;
 pub(crate) mod row;
 pub(crate) mod run;
+pub(crate) mod scope;
 mod side_effects;
 pub(crate) mod state;
 #[cfg(test)]

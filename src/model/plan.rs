@@ -107,10 +107,10 @@ impl Planner<'_> {
         let before = view.map(|view| view.row.stamp());
         self.revision = Stamp::next_revision(before, self.write.op.is_edit(), self.revision);
         let plan = match view {
-            Some(view) if view.row.is_visible_to(self.write.owner.as_deref()) => {
+            Some(view) if view.row.is_visible_to(&self.write.scope) => {
                 self.plan_present(view, push)
             }
-            // Ids are unique across owners, so a foreign task can be hidden but not replaced.
+            // Ids are unique across owners and agents, so a foreign task can be hidden but not replaced.
             Some(_) if matches!(self.write.op, Op::Create(_) | Op::Put(_) | Op::Restore(_)) => {
                 Err(self.already_exists())
             }
@@ -133,7 +133,7 @@ impl Planner<'_> {
             Op::Update(..) | Op::Modify(..) | Op::Edit(_) | Op::Cancel(_) | Op::Push(_) => {
                 Err(Error::not_found(&write.id).into())
             }
-            Op::Delete | Op::Expire { .. } | Op::Trim { .. } | Op::Fail { .. } => {
+            Op::Delete | Op::Expire { .. } | Op::Trim { .. } | Op::Fail { .. } | Op::Assign(_) => {
                 Ok(Plan::leaving(None))
             }
         }
@@ -199,7 +199,11 @@ impl Planner<'_> {
                 }
             }
             Op::Trim { kept_before } => self.trim(view, *kept_before),
-            Op::Expire { .. } => Ok(Plan::leaving(Some(view))),
+            Op::Assign(agent) if row.agent.is_none() => {
+                let row = TaskRow { agent: Some(agent.to_string()), ..row.clone() };
+                self.touch(view, row, Related::default())
+            }
+            Op::Expire { .. } | Op::Assign(_) => Ok(Plan::leaving(Some(view))),
         }
     }
 

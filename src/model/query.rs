@@ -2,10 +2,12 @@
 
 use a2a::Task;
 
+use super::scope::Scope;
+
 /// Which tasks a query matches.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Filter {
-    pub owner: Option<String>,
+    pub scope: Scope,
     pub context_id: Option<String>,
     /// Empty means every state.
     pub states: Vec<&'static str>,
@@ -14,6 +16,8 @@ pub(crate) struct Filter {
     /// Status times must be earlier than this. It comes with a `since`.
     pub before: Option<String>,
     pub labels: Vec<(String, String)>,
+    /// Set if the tables are those of this earlier format, as an import's source may have.
+    pub old_format: Option<i64>,
 }
 
 /// How much of each task a query wants, besides its status and metadata.

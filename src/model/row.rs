@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 
 use a2a::{Message, Task, TaskState};
 
+use super::scope::Scope;
+
 /// A row of `a2a_tasks`: all that the rules need to know of a task.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct TaskRow {
     pub id: String,
     pub owner: Option<String>,
+    /// `None` until a handler accepts a message for it. Once it is set, only an import changes it.
+    pub agent: Option<String>,
     pub context_id: String,
     pub state: TaskState,
     pub status_time: String,
@@ -90,8 +94,8 @@ impl TaskRow {
         self.lease_token == Some(self.write_id)
     }
 
-    pub fn is_visible_to(&self, owner: Option<&str>) -> bool {
-        owner.is_none() || owner == self.owner.as_deref()
+    pub fn is_visible_to(&self, scope: &Scope) -> bool {
+        scope.contains(self.owner.as_deref(), self.agent.as_deref())
     }
 
     /// `message` as one of this task's.

@@ -88,8 +88,9 @@ impl Planner<'_> {
             };
             return Err(Error::conflict(&before.id, reason).into());
         }
-        // A trim may have come between two of the run's writes.
+        // A trim, or the task's first agent, may have come since the run read the task.
         let mut row = TaskRow {
+            agent: before.agent.clone(),
             revision: self.revision,
             trim_version: before.trim_version,
             trim_since: before.trim_since,
@@ -146,6 +147,7 @@ impl Planner<'_> {
                 let checkpoint_version = accept.run.is_resumable.then_some(version);
                 StoredRequest { prior: stored_prior, checkpoint_version, ..stored_request }
             });
+            row.agent = Some(accept.run.agent.clone());
             row.lease_token = Some(accept.lease_token);
             let row = RunRow { accepted_at, accepted_version: version, ..accept.run.clone() };
             related.run = Some(RunEdit::Put { row, stored_request });

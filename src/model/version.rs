@@ -119,6 +119,7 @@ impl Planner<'_> {
         row.lease_token = None;
         related.run = before.and_then(|before| before.lease_token).map(|_| RunEdit::Delete);
         if let Some(given) = &restore.provenance {
+            row.agent = given.agent.clone().or(row.agent).or_else(|| given.default_agent.clone());
             given.belongings.restore(&mut row, &mut related, before.is_none(), now)?;
         }
         let mutation = match before.cloned() {
@@ -163,7 +164,8 @@ impl Planner<'_> {
         let write = self.write;
         let mut row = before.cloned().unwrap_or_else(|| TaskRow {
             id: write.id.clone(),
-            owner: write.owner.as_deref().map(String::from),
+            owner: write.scope.owner.name().map(String::from),
+            agent: write.scope.agent.name().map(String::from),
             created_at: write.now,
             shard: self.rules.shard,
             ..TaskRow::default()

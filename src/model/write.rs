@@ -15,6 +15,7 @@ use super::reason::Reason;
 use super::receipt::ReceiptEdit;
 use super::row::{Labels, TaskRow};
 use super::run::{Accept, CancelRequest, Prior, RunEdit, RunRow};
+use super::scope::Scope;
 use super::timeline::Cause;
 use crate::error::{Error, Result};
 
@@ -22,8 +23,8 @@ use crate::error::{Error, Result};
 pub(crate) struct Write {
     pub id: String,
     pub op: Op,
-    /// Tasks of any other owner do not exist for this write.
-    pub owner: Option<Arc<str>>,
+    /// A task that it creates gets the scope's owner and agent.
+    pub scope: Scope,
     /// From this write on, the task keeps events for subscribers.
     pub keep_events: bool,
     pub keep_timeline: bool,
@@ -35,11 +36,11 @@ pub(crate) struct Write {
 }
 
 impl Write {
-    pub fn new(id: &str, op: Op, owner: Option<Arc<str>>, write_id: i64, now: i64) -> Self {
+    pub fn new(id: &str, op: Op, scope: Scope, write_id: i64, now: i64) -> Self {
         Self {
             id: id.to_owned(),
             op,
-            owner,
+            scope,
             keep_events: false,
             keep_timeline: false,
             announce: Announce::Wake,
@@ -114,6 +115,8 @@ pub(crate) enum Op {
     Accept(Arc<Accept>),
     Advance(Arc<Progress>),
     Push(PushEdit),
+    /// Gives the task this agent, unless it has one.
+    Assign(Arc<str>),
     /// Drops change rows that were kept for subscribers since before this time.
     Trim {
         kept_before: i64,
@@ -224,6 +227,10 @@ pub(crate) struct Restore {
 #[derive(Default)]
 pub(crate) struct Provenance {
     pub owner: Option<String>,
+    /// With none, a task that it replaces keeps its own.
+    pub agent: Option<String>,
+    /// The agent of a task that would otherwise have none.
+    pub default_agent: Option<String>,
     pub version: Option<i64>,
     pub created_at: Option<i64>,
     pub updated_at: Option<i64>,
@@ -246,6 +253,7 @@ impl Provenance {
     pub fn of(row: &TaskRow) -> Self {
         Self {
             owner: row.owner.clone(),
+            agent: row.agent.clone(),
             version: Some(row.version),
             created_at: Some(row.created_at),
             updated_at: Some(row.updated_at),

@@ -11,9 +11,13 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 
+use super::identity::Identity;
 use super::step::{Step, Steps};
 use super::transaction::{RunTransaction, TransactionOpener, cannot_begin};
+use crate::SqlTaskStore;
 use crate::db::Backend;
+use crate::model::row::TaskRow;
+use crate::model::scope::{Among, Scope};
 
 pub(crate) type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
 
@@ -112,6 +116,7 @@ pub(super) fn panicked() -> A2AError {
 /// What a [`DurableAgent`] knows of its run.
 #[derive(Clone)]
 pub struct RunContext {
+    store: SqlTaskStore,
     attempt: u32,
     checkpoint: Option<Arc<str>>,
     /// `None` once the run has ended.
@@ -121,12 +126,20 @@ pub struct RunContext {
 }
 
 impl RunContext {
+    /// `task` is the run's own. It may still lack an agent, as when it was canceled before any message.
     pub(super) fn new(
+        store: &SqlTaskStore,
+        identity: &Identity,
+        task: &TaskRow,
         attempt: i64,
         checkpoint: Option<Arc<str>>,
         opener: Option<TransactionOpener>,
     ) -> Self {
-        Self { attempt: attempt as u32, checkpoint, opener, is_unreadable: Arc::default() }
+        let store = store.with_scope(Scope {
+            owner: Among::exactly(task.owner.as_deref()),
+            agent: Among::OneOrNobody(identity.agent_name.clone()),
+        });
+        Self { store, attempt: attempt as u32, checkpoint, opener, is_unreadable: Arc::default() }
     }
 
     pub(super) fn saved(&self) -> Option<Arc<str>> {
@@ -135,6 +148,12 @@ impl RunContext {
 
     pub(super) fn is_unreadable(&self) -> bool {
         self.is_unreadable.load(Relaxed)
+    }
+
+    /// The store as this task's client sees it: only the tasks of the same owner, at this agent. Tasks
+    /// that it creates get both. Use it to [read earlier turns](SqlTaskStore::conversation).
+    pub fn store(&self) -> &SqlTaskStore {
+        &self.store
     }
 
     /// 1, and one more for each crash that has interrupted this turn. A hand-over does not count.

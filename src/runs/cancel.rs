@@ -108,17 +108,19 @@ impl Canceler {
             Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => return Ok(()),
             outcome => outcome?,
         };
+        let row = outcome.row().cloned().ok_or_else(|| Error::not_found(id))?;
         let run = match self.take(id).await {
-            Ok(Some(taken)) => context_of(taken),
+            Ok(Some(taken)) => self.context_of(&row, taken),
             // The task had no job, as one that was left to a worker.
-            Ok(None) if outcome.previous_lease.is_none() => RunContext::new(1, None, None),
+            Ok(None) if outcome.previous_lease.is_none() => {
+                RunContext::new(store, &self.identity, &row, 1, None, None)
+            }
             Ok(None) => return Ok(()),
             Err(error) => {
                 tracing::warn!(%error, "a canceled task's agent will be told later");
                 return Ok(());
             }
         };
-        let row = outcome.row().cloned().ok_or_else(|| Error::not_found(id))?;
         let canceled = FullTask { row, task: outcome.into_task(id)? };
         self.call_agent(store, canceled, info, run, Keep::All).await
     }
@@ -185,11 +187,9 @@ impl Canceler {
             }
             _ => (Keep::Nothing, info),
         };
-        let this = self.clone();
+        let (this, run) = (self.clone(), self.context_of(&task.row, taken));
         self.work.spawn(async move {
-            if let Err(error) =
-                this.call_agent(&this.store, task, info, context_of(taken), keep).await
-            {
+            if let Err(error) = this.call_agent(&this.store, task, info, run, keep).await {
                 tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
             }
         });
@@ -226,10 +226,11 @@ impl Canceler {
         }
         Ok(())
     }
-}
 
-fn context_of(taken: Taken) -> RunContext {
-    RunContext::new(taken.attempt, taken.checkpoint.map(Arc::from), None)
+    fn context_of(&self, task: &TaskRow, taken: Taken) -> RunContext {
+        let checkpoint = taken.checkpoint.map(Arc::from);
+        RunContext::new(&self.store, &self.identity, task, taken.attempt, checkpoint, None)
+    }
 }
 
 /// What to store of an event from the agent's `cancel`, for a task whose status is `committed`.

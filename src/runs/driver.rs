@@ -134,7 +134,14 @@ impl RunDriver {
         let opener =
             TransactionOpener { db: store.db().clone(), lease_ms: identity.lease_ms(), requests };
         let checkpoint = start.checkpoint.map(Arc::from);
-        let run_context = RunContext::new(run.attempt, checkpoint.clone(), Some(opener));
+        let run_context = RunContext::new(
+            store,
+            identity,
+            &stored,
+            run.attempt,
+            checkpoint.clone(),
+            Some(opener),
+        );
         let context = info.clone().into_context(&stored, Some(start.message), start.shown_task);
         let driver = Box::new(Self {
             kit: kit.clone(),
@@ -401,7 +408,15 @@ impl RunDriver {
                 kit.recovery.put_back(&stored, turn.run().clone(), &cause).await?;
             }
             Exit::LeaseLost => {
-                let run = RunContext::new(turn.run().attempt, turn.saved(), None);
+                let Committer { store, identity, .. } = &kit.committer;
+                let run = RunContext::new(
+                    store,
+                    identity,
+                    &stored,
+                    turn.run().attempt,
+                    turn.saved(),
+                    None,
+                );
                 kit.canceler.after_loss(LostRun { row: stored, info, run }).await?;
             }
             Exit::Abandon(reason, _) => {

@@ -76,7 +76,7 @@ impl TiedRuns {
             let Some(TiedRun { lease, info, .. }) = this.take(token) else {
                 return;
             };
-            let run = RunContext::new(1, None, None);
+            let run = RunContext::new(&committer.store, &committer.identity, &row, 1, None, None);
             let ended = match is_lost {
                 true => Box::pin(canceler.after_loss(LostRun { row, info, run })).await,
                 false => Box::pin(recovery.abandon(&lease.task_id, token, Reason::Shutdown)).await,

@@ -12,6 +12,7 @@ use crate::db::queries::heartbeats;
 use crate::engine::clock;
 use crate::error::Result;
 use crate::model::row::TaskRow;
+use crate::model::scope::Among;
 use crate::model::time::{instant, instant_ms};
 
 /// A task's open turn under a [`ReplicaHandler`](crate::ReplicaHandler).
@@ -114,7 +115,7 @@ impl Activities {
     }
 }
 
-/// The open turns of a whole database.
+/// The open turns of some agents.
 pub(super) struct Fleet {
     pub replicas: Vec<ReplicaStatus>,
     pub queue: QueueStatus,
@@ -123,9 +124,11 @@ pub(super) struct Fleet {
 }
 
 impl SqlTaskStore {
-    pub(super) async fn fleet(&self) -> Result<Fleet> {
-        let held = activity::loads(self.db()).await?;
-        let replicas = heartbeats::all(self.db()).await?.into_iter().map(|replica| {
+    pub(super) async fn fleet(&self, agents: &Among) -> Result<Fleet> {
+        let held = activity::loads(self.db(), agents).await?;
+        let mut replicas = heartbeats::all(self.db()).await?;
+        replicas.retain(|replica| agents.contains(Some(&replica.agent)));
+        let replicas = replicas.into_iter().map(|replica| {
             let held = held.iter().find(|held| held.replica_id == Some(replica.id));
             let (running, queued) = held.map_or((0, 0), |held| (held.running, held.queued));
             let (name, agent, is_live) = (replica.name, replica.agent, replica.is_recent);

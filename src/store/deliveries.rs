@@ -14,6 +14,7 @@ use crate::engine::metrics;
 use crate::error::{Error, Result};
 use crate::model::delivery::{DeliveryRow, StoredDelivery};
 use crate::model::limits::is_key;
+use crate::model::scope::Among;
 use crate::model::time::instant_ms;
 
 const ROWS_PER_PAGE: i64 = 500;
@@ -152,12 +153,12 @@ impl SqlTaskStore {
             return Ok(Vec::new());
         }
         let ids = [task_id.to_owned()];
-        self.traced("list_deliveries", deliveries::of_tasks(self.db(), &ids, self.owner())).await
+        self.traced("list_deliveries", deliveries::of_tasks(self.db(), &ids, &self.scope)).await
     }
 
     fn owed_pages(&self) -> BoxStream<'static, Result<Vec<StoredDelivery>>> {
         let next = async |(store, after): (Self, DeliveryRow)| {
-            let page = deliveries::owed(store.db(), store.owner(), &after, ROWS_PER_PAGE);
+            let page = deliveries::owed(store.db(), &store.scope, &after, ROWS_PER_PAGE);
             let page = store.traced("list_deliveries", page).await?;
             Ok::<_, Error>(
                 page.last().map(|last| last.row.clone()).map(|last| (page, (store, last))),
@@ -181,7 +182,7 @@ impl SqlTaskStore {
         let mut transaction = self.db().transaction().await?;
         let locked = deliveries::lock(&mut transaction, &ids).await?;
         // The read follows the lock, so it sees every write that has woken one of these rows.
-        for mut stored in deliveries::of_tasks(&mut transaction, &ids, self.owner()).await? {
+        for mut stored in deliveries::of_tasks(&mut transaction, &ids, &self.scope).await? {
             let before = stored.row.clone();
             if !locked.contains(&(before.task_id.clone(), before.config_id.clone())) {
                 skipped.push(stored);
@@ -198,10 +199,15 @@ impl SqlTaskStore {
 
     /// Counts the backlog, and keeps it for [`Self::stats`].
     pub(crate) async fn count_backlog(&self) -> Result<WebhookBacklog> {
-        let Backlog { owed, given_up, age_ms } = deliveries::backlog(self.db()).await?;
+        let backlog @ WebhookBacklog { owed, age_ms, given_up } =
+            self.backlog_of(&Among::Any).await?;
         metrics::webhook_backlog(owed, given_up, Duration::from_millis(age_ms));
-        let backlog = WebhookBacklog { owed, age_ms, given_up };
         *self.shared.backlog.lock() = backlog;
         Ok(backlog)
+    }
+
+    pub(super) async fn backlog_of(&self, agents: &Among) -> Result<WebhookBacklog> {
+        let Backlog { owed, given_up, age_ms } = deliveries::backlog(self.db(), agents).await?;
+        Ok(WebhookBacklog { owed, age_ms, given_up })
     }
 }

@@ -28,6 +28,8 @@ pub struct TaskRecord {
     pub stored: StoredTask,
     /// Whose it is.
     pub owner: Option<String>,
+    /// The [name](crate::ReplicaHandlerBuilder::agent_name) of its agent, if it has one.
+    pub agent: Option<String>,
     /// When the store first saw it.
     pub created_at: OffsetDateTime,
     /// When its latest version was written.
@@ -47,6 +49,7 @@ impl TaskRecord {
             webhooks_owed: activities.webhooks_owed(&row.id),
             stored: StoredTask { task, version: row.version as TaskVersion },
             owner: row.owner,
+            agent: row.agent,
             created_at: instant(row.created_at),
             updated_at: instant(row.updated_at),
             ended_at: row.ended_at.map(instant),
@@ -150,7 +153,7 @@ impl SqlTaskStore {
         change: impl FnOnce(&mut Task),
         deadline: Instant,
     ) -> Result<StoredTask> {
-        let read = content::full_task(Retrying { db: self.db(), deadline }, id, self.owner());
+        let read = content::full_task(Retrying { db: self.db(), deadline }, id, &self.scope);
         let FullTask { row, task: old } =
             self.traced("get", read).await?.ok_or_else(|| Error::not_found(id))?;
         let mut task = old.clone();

@@ -1,4 +1,4 @@
-//! Forgetting an owner or a context.
+//! Forgetting an owner, an agent or a context.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use futures::future::join_all;
 
 use super::retention::TASKS_PER_ROUND;
 use super::{SqlTaskStore, TaskQuery};
-use crate::db::queries::{listing, tasks};
+use crate::db::queries::{counts, listing};
 use crate::error::{Error, Result};
 use crate::model::query::Order;
 use crate::model::write::{Op, Write};
@@ -15,7 +15,7 @@ const KEYS_PER_SEARCH: usize = 1024;
 
 /// Erasing.
 impl SqlTaskStore {
-    /// Deletes an owner's or a context's tasks, with all their rows, and returns how many.
+    /// Deletes an owner's, an agent's or a context's tasks, with all their rows, and returns how many.
     /// `progress` hears the count so far.
     ///
     /// For a dry run, [count](Self::count) the same query.
@@ -38,29 +38,32 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] unless the query or the handle names an owner or a context and there is no
-    /// other filter, or if deleted tasks are still there. [`Error::Corrupt`], once the rest are gone,
+    /// [`Error::Invalid`] unless the query or the handle names an owner, or the query an agent or a
+    /// context, and there is no other filter. Also for a context that has several owners, if none is
+    /// chosen, or if deleted tasks are still there. [`Error::Corrupt`], once the rest are gone,
     /// for a task whose row is damaged. [`Error::Database`] if a long read keeps their text in SQLite's
     /// files for the whole timeout. Tasks deleted before an error stay deleted.
     pub async fn erase(&self, query: &TaskQuery, mut progress: impl FnMut(u64)) -> Result<u64> {
         query.check_keys()?;
-        let Some(filter) = query.filter(self.owner())? else {
+        let Some(filter) = query.filter(&self.scope)? else {
             return Ok(0);
         };
         // A task can stop matching any other filter between the search and its delete.
         let has_others =
             !(filter.states.is_empty() && filter.since.is_empty() && filter.labels.is_empty());
-        if has_others || filter.owner.is_none() && filter.context_id.is_none() {
+        let is_named = filter.scope.owner.name().or(filter.context_id.as_deref()).is_some();
+        if has_others || !(is_named || query.names_agent()) {
             return Err(Error::Invalid(
-                "erasing takes an owner or a context, and no other filter".to_owned(),
+                "erasing takes an owner, an agent or a context, and no other filter".to_owned(),
             ));
         }
-        // An id may have gone to another owner since the search.
-        let owner = filter.owner.as_deref().map(Into::into);
-        let delete = |id: &String| {
-            self.shared.writer.submit(Write { owner: owner.clone(), ..self.write(id, Op::Delete) })
-        };
         self.traced("erase", async {
+            let filter = self.of_one_owner(filter).await?;
+            // An id may have gone to another owner or agent since the search.
+            let delete = |id: &String| {
+                let scope = filter.scope.clone();
+                self.shared.writer.submit(Write { scope, ..self.write(id, Op::Delete) })
+            };
             let (mut erased, mut damaged, mut damage) = (0, HashSet::new(), None);
             let mut last_ids = Vec::new();
             loop {
@@ -90,9 +93,9 @@ impl SqlTaskStore {
                 }
                 last_ids = ids;
             }
-            if let Some(owner) = &filter.owner {
+            if let Some(owner) = filter.scope.owner.name() {
                 let mut transaction = self.db().transaction().await?;
-                tasks::forget_empty_counts(&mut transaction, owner).await?;
+                counts::forget_empty(&mut transaction, owner).await?;
                 transaction.commit().await?;
             }
             self.db().wipe().await?;

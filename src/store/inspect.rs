@@ -6,10 +6,15 @@ use a2a::TaskState;
 use serde::Serialize;
 
 use super::{QueueStatus, ReplicaStatus, SqlTaskStore, WebhookBacklog};
-use crate::db::queries::{catalog, tasks};
+use crate::db::queries::{catalog, counts};
 use crate::db::{timed_out, usable_format};
 use crate::error::{Error, Result};
+use crate::model::limits::check_agent;
+use crate::model::scope::Among;
 use crate::model::state::STATES;
+
+/// How many agents, and how many owners, a status lists.
+const MOST_NAMES: i64 = 100;
 
 /// Gauges and counters of one store in this process, since it was opened.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -55,6 +60,11 @@ pub struct StoreStatus {
     pub format: i64,
     /// How many tasks are in each state. Every state is listed.
     pub tasks_by_state: Vec<(TaskState, u64)>,
+    /// How many tasks each agent has: the 100 with the most, largest first. `None` stands for the tasks
+    /// that have no agent.
+    pub tasks_by_agent: Vec<(Option<String>, u64)>,
+    /// The same for owners.
+    pub tasks_by_owner: Vec<(Option<String>, u64)>,
     /// The SQLite file without its log, or the store's Postgres tables with their indexes.
     pub bytes_on_disk: u64,
     /// Turns that are running or queued.
@@ -134,26 +144,48 @@ impl SqlTaskStore {
         }
     }
 
-    /// What the database holds.
+    /// What the database holds. The cost grows with the owners, and not with the tasks.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] on a scoped handle.
     pub async fn status(&self) -> Result<StoreStatus> {
+        self.status_among(&Among::Any).await
+    }
+
+    /// As [`Self::status`], with only the tasks, replicas, runs and webhooks of the agent that has this
+    /// [name](crate::ReplicaHandlerBuilder::agent_name).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] on a scoped handle, or for a name that no agent can have.
+    pub async fn status_of_agent(&self, name: &str) -> Result<StoreStatus> {
+        check_agent(name)?;
+        self.status_among(&Among::One(name.into())).await
+    }
+
+    async fn status_among(&self, agents: &Among) -> Result<StoreStatus> {
         self.require_unscoped()?;
         self.traced("status", async {
-            let counts = tasks::counts(self.db()).await?;
+            let (tasks_by_agent, tasks_by_owner) =
+                counts::by_agent_and_owner(self.db(), agents, MOST_NAMES).await?;
+            let counts = counts::by_state(self.db(), agents).await?;
             let count = |name| counts.get(name).copied().unwrap_or(0).max(0) as u64;
-            let fleet = self.fleet().await?;
+            let fleet = self.fleet(agents).await?;
             Ok(StoreStatus {
                 format: usable_format(self.db()).await?,
                 tasks_by_state: STATES.map(|(state, name)| (state, count(name))).into(),
+                tasks_by_agent,
+                tasks_by_owner,
                 bytes_on_disk: catalog::bytes_on_disk(self.db()).await?,
                 live_leases: fleet.live_turns,
                 expired_leases: fleet.expired_turns,
                 replicas: fleet.replicas,
                 queue: fleet.queue,
-                webhooks: self.count_backlog().await?,
+                webhooks: match agents {
+                    Among::Any => self.count_backlog().await?,
+                    agents => self.backlog_of(agents).await?,
+                },
             })
         })
         .await

@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::model::cursor;
 use crate::model::query::{Filter, ListPosition, Matches, Order, Parts};
 use crate::model::row::{FullTask, StampedTask};
+use crate::model::scope::Among;
 use crate::model::state::STATES;
 use crate::model::time::instant;
 
@@ -60,6 +61,8 @@ pub struct TaskSummary {
     pub context_id: String,
     /// The task's owner.
     pub owner: Option<String>,
+    /// The [name](crate::ReplicaHandlerBuilder::agent_name) of the task's agent, if it has one.
+    pub agent: Option<String>,
     /// The task's status.
     pub status: TaskStatus,
     /// The task's metadata.
@@ -90,6 +93,7 @@ impl TaskSummary {
             id: task.id,
             context_id: task.context_id,
             owner: row.owner,
+            agent: row.agent,
             status: task.status,
             metadata: task.metadata,
             version: row.version as TaskVersion,
@@ -198,7 +202,7 @@ impl SqlTaskStore {
     /// [`Error::Invalid`] for metadata that is not indexed.
     pub async fn count(&self, query: &TaskQuery) -> Result<u64> {
         self.traced("count", async {
-            let Some(filter) = query.filter(self.owner())? else {
+            let Some(filter) = query.filter(&self.scope)? else {
                 return Ok(0);
             };
             listing::count(self.db(), &filter).await
@@ -217,9 +221,9 @@ impl SqlTaskStore {
 
     /// The matches in a context, in the order in which they were created: all, or the `last` so many.
     ///
-    /// The cost grows with the context, and not with the table. Clients choose context ids, so an
-    /// agent with several users names the owner too. Errors come as in [`Self::stream`], and a query
-    /// without a context is [`Error::Invalid`].
+    /// The cost grows with the context, and not with the table. Errors come as in [`Self::stream`].
+    /// A query without a context is [`Error::Invalid`]. So is a context that has several owners, unless
+    /// the query or the handle chooses one: clients pick context ids, and two may pick the same.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> a2a_sql_store::Result<()> {
@@ -236,20 +240,23 @@ impl SqlTaskStore {
         query: &TaskQuery,
         last: Option<usize>,
     ) -> BoxStream<'static, Result<Task>> {
-        let store = self.clone();
-        let walk = match query.context_id {
-            Some(_) => self.walk(query),
+        let (store, parts) = (self.clone(), query.parts());
+        let filter = match query.context_id {
+            Some(_) => query.filter(&self.scope),
             None => Err(Error::Invalid("a conversation needs a context".to_owned())),
         };
         let limit = last.and_then(|last| last.try_into().ok()).unwrap_or(i64::MAX);
         let chosen = async move {
-            let mut walk = walk?;
-            if let Some(walk) = &mut walk {
-                let newest = walk.choose(store.db(), Order::NewestCreated, limit);
-                store.traced("conversation", newest).await?;
+            let Some(filter) = filter? else {
+                return Ok(None);
+            };
+            let choose = async {
+                let mut walk = Walk::new(store.of_one_owner(filter).await?, parts);
+                walk.choose(store.db(), Order::NewestCreated, limit).await?;
                 walk.reverse();
-            }
-            Ok(walk)
+                Ok(Some(walk))
+            };
+            store.traced("conversation", choose).await
         };
         self.tasks_of("conversation", query.clone(), chosen)
     }
@@ -282,35 +289,69 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// Only [the common ones](Self#errors).
+    /// [`Error::Invalid`] if the context has several owners, and the handle is [scoped](Self::for_owner)
+    /// to none of them.
     pub async fn find_active(&self, context_id: &str) -> Result<Option<TaskRecord>> {
-        self.record_of(self.read_active(context_id).await?).await
+        let Some(filter) = self.active_in(context_id)? else {
+            return Ok(None);
+        };
+        let active = async { self.read_latest(self.of_one_owner(filter).await?).await };
+        self.record_of(self.traced("find_active", active).await?).await
     }
 
+    /// The same among all of the context's owners, for a caller that checks the owner itself.
+    #[cfg(feature = "adk")]
     pub(crate) async fn read_active(&self, context_id: &str) -> Result<Option<FullTask>> {
+        match self.active_in(context_id)? {
+            Some(filter) => self.traced("find_active", self.read_latest(filter)).await,
+            None => Ok(None),
+        }
+    }
+
+    fn active_in(&self, context_id: &str) -> Result<Option<Filter>> {
         let active =
             STATES.map(|(state, _)| state).into_iter().filter(|state| !state.is_terminal());
-        let query = TaskQuery::new().context(context_id).states(active);
-        self.traced("find_active", async {
-            // The task that was chosen may end before it is read.
-            while let Some(mut walk) = self.walk(&query)? {
-                walk.choose(self.db(), Order::LatestUpdated, 1).await?;
-                let Some(mut group) = walk.next(self.db()).await? else {
-                    break;
-                };
-                if let Some(stored) = group.pop() {
-                    return stored.map(Some);
-                }
+        TaskQuery::new().context(context_id).states(active).filter(&self.scope)
+    }
+
+    async fn read_latest(&self, filter: Filter) -> Result<Option<FullTask>> {
+        // The task that was chosen may end before it is read.
+        loop {
+            let mut walk = Walk::new(filter.clone(), Parts::ALL);
+            walk.choose(self.db(), Order::LatestUpdated, 1).await?;
+            let Some(mut group) = walk.next(self.db()).await? else {
+                return Ok(None);
+            };
+            if let Some(stored) = group.pop() {
+                return stored.map(Some);
             }
-            Ok(None)
-        })
-        .await
+        }
+    }
+
+    /// Ties a filter that names a context and no owner to the one owner that the context has now.
+    pub(super) async fn of_one_owner(&self, mut filter: Filter) -> Result<Filter> {
+        let Filter { scope, context_id, .. } = filter.clone();
+        if scope.owner != Among::Any || context_id.is_none() {
+            return Ok(filter);
+        }
+        let whole_context = Filter { scope, context_id, ..Filter::default() };
+        let mut owners = listing::two_owners(self.db(), &whole_context).await?;
+        if owners.len() > 1 {
+            return Err(Error::Invalid(
+                "this context has tasks of several owners; choose one with `for_owner` or \
+                 `TaskQuery::owner` (--owner), or those that have none with \
+                 `TaskQuery::without_owner` (--no-owner)"
+                    .to_owned(),
+            ));
+        }
+        filter.scope.owner = Among::exactly(owners.pop().flatten().as_deref());
+        Ok(filter)
     }
 
     /// Returns `None` if no task can match.
     pub(crate) fn walk(&self, query: &TaskQuery) -> Result<Option<Walk>> {
         let walk = |filter| Walk::new(filter, query.parts());
-        Ok(query.filter(self.owner())?.map(walk))
+        Ok(query.filter(&self.scope)?.map(walk))
     }
 
     /// The filter, the start and the size of a query's page. `None` if no task can match.
@@ -320,6 +361,6 @@ impl SqlTaskStore {
             return Err(Error::Invalid(format!("the page size must be from 1 to {MAX_PAGE_SIZE}")));
         }
         let after = cursor::decode(&query.page_token)?;
-        Ok(query.filter(self.owner())?.map(|filter| (filter, after, size)))
+        Ok(query.filter(&self.scope)?.map(|filter| (filter, after, size)))
     }
 }

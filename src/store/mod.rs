@@ -1,6 +1,7 @@
 //! The store's public operations. They hold no SQL: each goes down the read path or the write path.
 
 mod activity;
+mod assign;
 mod deliveries;
 mod edit;
 mod erase;
@@ -53,6 +54,7 @@ use crate::engine::{clock, metrics};
 use crate::error::{Error, Result};
 use crate::model::limits::check_owner;
 use crate::model::row::FullTask;
+use crate::model::scope::{Among, Scope};
 use crate::model::write::{Op, Outcome, Write};
 use crate::options::StoreOptions;
 
@@ -88,14 +90,14 @@ use crate::options::StoreOptions;
 /// write with [`Error::Invalid`] or [`Error::OutcomeUnknown`].
 pub struct SqlTaskStore {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) owner: Option<Arc<str>>,
+    pub(crate) scope: Scope,
     /// Tells this clone from the others.
     handle: u64,
 }
 
 impl Clone for SqlTaskStore {
     fn clone(&self) -> Self {
-        Self::new_handle(self.shared.clone(), self.owner.clone())
+        self.with_scope(self.scope.clone())
     }
 }
 
@@ -161,12 +163,17 @@ impl SqlTaskStore {
             feed,
             options,
         });
-        Self::new_handle(shared, None)
+        Self::new_handle(shared, Scope::ALL)
     }
 
-    fn new_handle(shared: Arc<Shared>, owner: Option<Arc<str>>) -> Self {
+    fn new_handle(shared: Arc<Shared>, scope: Scope) -> Self {
         static HANDLES: AtomicU64 = AtomicU64::new(0);
-        Self { shared, owner, handle: HANDLES.fetch_add(1, Relaxed) }
+        Self { shared, scope, handle: HANDLES.fetch_add(1, Relaxed) }
+    }
+
+    /// The same store with another scope, which may be wider.
+    pub(crate) fn with_scope(&self, scope: Scope) -> Self {
+        Self::new_handle(self.shared.clone(), scope)
     }
 
     /// A handle that sees only `owner`'s tasks, and makes `owner` the owner of those it creates.
@@ -188,15 +195,15 @@ impl SqlTaskStore {
     /// [`MAX_KEY_BYTES`](crate::MAX_KEY_BYTES), or if this handle is scoped to someone else.
     pub fn for_owner(&self, owner: &str) -> Result<Self> {
         check_owner(owner)?;
-        if self.owner().is_some_and(|own| own != owner) {
+        if !self.scope.owner.contains(Some(owner)) {
             return Err(Error::Invalid("this handle is scoped to another owner".to_owned()));
         }
-        Ok(Self::new_handle(self.shared.clone(), Some(owner.into())))
+        Ok(self.with_scope(Scope { owner: Among::One(owner.into()), ..self.scope.clone() }))
     }
 
     /// The owner that this handle is scoped to.
     pub fn owner(&self) -> Option<&str> {
-        self.owner.as_deref()
+        self.scope.owner.name()
     }
 
     /// Commits the writes that are waiting and closes the connections, for every clone.
@@ -223,18 +230,18 @@ impl SqlTaskStore {
         self.shared.spawned.spawn_on(work.in_current_span(), &self.db().runtime);
     }
 
-    /// For operations on the whole database, which would reach past an owner's scope.
+    /// For operations on the whole database, which would reach past a handle's scope.
     pub(crate) fn require_unscoped(&self) -> Result<()> {
-        match self.owner {
-            Some(_) => {
-                Err(Error::Invalid("this needs a handle that is not scoped to an owner".into()))
-            }
-            None => Ok(()),
+        match self.scope == Scope::ALL {
+            true => Ok(()),
+            false => Err(Error::Invalid(
+                "this needs a handle that is not scoped to an owner or an agent".into(),
+            )),
         }
     }
 
     pub(crate) fn write(&self, id: &str, op: Op) -> Write {
-        let write = Write::new(id, op, self.owner.clone(), clock::random_id(), clock::now());
+        let write = Write::new(id, op, self.scope.clone(), clock::random_id(), clock::now());
         Write { keep_timeline: self.shared.options.timeline, ..write }
     }
 
@@ -243,7 +250,7 @@ impl SqlTaskStore {
     }
 
     pub(crate) async fn read(&self, id: &str) -> Result<Option<FullTask>> {
-        self.traced("get", content::full_task(self.db(), id, self.owner())).await
+        self.traced("get", content::full_task(self.db(), id, &self.scope)).await
     }
 
     /// Runs `work` in a span that follows OpenTelemetry's database conventions. It holds no ids
@@ -303,7 +310,7 @@ impl fmt::Debug for SqlTaskStore {
         formatter
             .debug_struct("SqlTaskStore")
             .field("database", &self.shared.location.to_string())
-            .field("owner", &self.owner)
+            .field("owner", &self.owner())
             .finish_non_exhaustive()
     }
 }

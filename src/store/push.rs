@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::model::body::to_json;
 use crate::model::limits::{check_key, is_key};
 use crate::model::push::{PushEdit, PushRow, receiver_of};
+use crate::model::scope::Scope;
 use crate::model::write::Op;
 
 const MAX_CONFIG_BYTES: usize = 64 << 10;
@@ -118,14 +119,14 @@ impl SqlPushConfigStore {
 
     async fn rows(&self, task_id: &str) -> Result<Vec<PushRow>> {
         let ids = Vec::from_iter(is_key(task_id).then(|| task_id.to_owned()));
-        let mut by_task = push::configs(self.store.db(), &ids, self.store.owner()).await?;
+        let mut by_task = push::configs(self.store.db(), &ids, &self.store.scope).await?;
         by_task.remove(task_id).ok_or_else(|| Error::not_found(task_id))
     }
 
     /// The SDK lists configs for each event, and fails the task on an error.
     fn missing_as_empty<T: Default>(&self, result: Result<T>) -> Result<T> {
         match result {
-            Err(Error::NotFound { .. }) if self.store.owner.is_none() => Ok(T::default()),
+            Err(Error::NotFound { .. }) if self.store.scope == Scope::ALL => Ok(T::default()),
             result => result,
         }
     }

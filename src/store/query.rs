@@ -4,8 +4,9 @@ use a2a::{Task, TaskState};
 use chrono::{DateTime, Utc};
 
 use crate::error::Result;
-use crate::model::limits::{check_key, check_owner, is_key};
+use crate::model::limits::{check_agent, check_key, check_owner};
 use crate::model::query::{Filter, Parts};
+use crate::model::scope::{Among, Scope};
 use crate::model::state::state_name;
 use crate::model::time::{START_OF_TIME, status_time};
 
@@ -30,7 +31,7 @@ use crate::model::time::{START_OF_TIME, status_time};
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct TaskQuery {
-    owner: Option<String>,
+    scope: Scope,
     pub(super) context_id: Option<String>,
     states: Vec<TaskState>,
     status_since: Option<DateTime<Utc>>,
@@ -50,7 +51,27 @@ impl TaskQuery {
 
     /// Only this owner's tasks. A scoped handle never sees past its own.
     pub fn owner(mut self, owner: impl Into<String>) -> Self {
-        self.owner = Some(owner.into());
+        self.scope.owner = Among::One(owner.into().into());
+        self
+    }
+
+    /// Only tasks that have no owner. It takes the place of [`Self::owner`].
+    pub fn without_owner(mut self) -> Self {
+        self.scope.owner = Among::Nobody;
+        self
+    }
+
+    /// Only the tasks of the agent with this [name](crate::ReplicaHandlerBuilder::agent_name), which
+    /// may be empty.
+    pub fn agent(mut self, name: impl Into<String>) -> Self {
+        self.scope.agent = Among::One(name.into().into());
+        self
+    }
+
+    /// Only tasks that have no agent, and that every agent therefore sees. It takes the place of
+    /// [`Self::agent`].
+    pub fn without_agent(mut self) -> Self {
+        self.scope.agent = Among::Nobody;
         self
     }
 
@@ -124,21 +145,18 @@ impl TaskQuery {
         Self { history_length: length.map(|length| length.try_into().unwrap_or(0)), ..self }
     }
 
-    /// `scope` is the owner that the handle is limited to. Returns `None` if no task can match.
-    pub(crate) fn filter(&self, scope: Option<&str>) -> Result<Option<Filter>> {
+    /// `scope` is the handle's. Returns `None` if no task can match.
+    pub(crate) fn filter(&self, scope: &Scope) -> Result<Option<Filter>> {
         for (key, value) in &self.metadata {
             check_key("metadata key to match", key)?;
             check_key("metadata value to match", value)?;
         }
-        let owner = self.owner.as_deref().or(scope);
-        let can_match = owner.is_none_or(|owner| check_owner(owner).is_ok())
-            && scope.is_none_or(|scope| Some(scope) == owner)
-            && self.context_id.as_deref().is_none_or(is_key);
+        let scope = self.scope.and(scope).filter(|_| self.check_keys().is_ok());
         let mut states: Vec<_> = self.states.iter().map(state_name).collect();
         states.sort_unstable();
         states.dedup();
-        Ok(can_match.then(|| Filter {
-            owner: owner.map(String::from),
+        Ok(scope.map(|scope| Filter {
+            scope,
             context_id: self.context_id.clone(),
             states,
             since: match (self.status_since, self.status_before) {
@@ -147,13 +165,19 @@ impl TaskQuery {
             },
             before: self.status_before.map(|time| status_time(Some(time))),
             labels: self.metadata.clone(),
+            old_format: None,
         }))
     }
 
-    /// Refuses an owner or a context that no task can have, where matching nothing would mislead.
+    /// Refuses an owner, an agent or a context that no task can have, where matching nothing would mislead.
     pub(crate) fn check_keys(&self) -> Result<()> {
-        self.owner.as_deref().map_or(Ok(()), check_owner)?;
+        self.scope.owner.name().map_or(Ok(()), check_owner)?;
+        self.scope.agent.name().map_or(Ok(()), check_agent)?;
         self.context_id.as_deref().map_or(Ok(()), |id| check_key("context id", id))
+    }
+
+    pub(super) fn names_agent(&self) -> bool {
+        self.scope.agent.name().is_some()
     }
 
     /// Cuts the history to the length that was asked for.

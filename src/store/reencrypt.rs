@@ -6,6 +6,7 @@ use super::SqlTaskStore;
 use crate::db::queries::push;
 use crate::error::{Error, Result};
 use crate::model::push::{PushEdit, PushRow};
+use crate::model::scope::Scope;
 use crate::model::write::Op;
 
 const TASKS_PER_ROUND: i64 = 128;
@@ -26,7 +27,7 @@ impl SqlTaskStore {
             let (mut first_id, mut count) = (String::new(), 0);
             loop {
                 let ids = push::tasks_with_configs(self.db(), &first_id, TASKS_PER_ROUND).await?;
-                let by_task = push::configs(self.db(), &ids, None).await?;
+                let by_task = push::configs(self.db(), &ids, &Scope::ALL).await?;
                 let tasks =
                     by_task.into_iter().map(|(id, rows)| self.reencrypt_task(id, rows, current));
                 count += try_join_all(tasks).await?.into_iter().sum::<u64>();

@@ -8,10 +8,11 @@ use serde::Serialize;
 use tokio::task::AbortHandle;
 
 use super::{Shared, SqlTaskStore};
+use crate::db::queries::counts;
 use crate::db::queries::retention::{self, Old, OldTask};
-use crate::db::queries::tasks;
 use crate::engine::clock;
 use crate::error::{Error, Result};
+use crate::model::scope::{Among, Scope};
 use crate::model::write::Op;
 use crate::options::{LONGEST_WAIT, Retention};
 
@@ -110,7 +111,7 @@ impl SqlTaskStore {
     }
 
     async fn excess_over(&self, cap: u64) -> Result<u64> {
-        let total: i64 = tasks::counts(self.db()).await?.values().sum();
+        let total: i64 = counts::by_state(self.db(), &Among::Any).await?.values().sum();
         Ok((total.max(0) as u64).saturating_sub(cap))
     }
 
@@ -185,7 +186,7 @@ pub(super) fn start_pruner(shared: Weak<Shared>, retention: &Retention) -> Optio
         // A process that restarts often must still get to sweep.
         tokio::time::sleep(interval.min(Duration::from_secs(1))).await;
         while let Some(shared) = shared.upgrade() {
-            match SqlTaskStore::new_handle(shared, None).sweep(&retention).await {
+            match SqlTaskStore::new_handle(shared, Scope::ALL).sweep(&retention).await {
                 Ok(report) => tracing::debug!(?report, "swept"),
                 Err(Error::Closed) => return,
                 Err(error) => tracing::warn!(%error, "a retention sweep failed"),

@@ -51,7 +51,7 @@ impl SqlTaskStore {
             return Ok(Vec::new());
         }
         let stored = self.traced("timeline", timeline::entries(self.db(), id)).await?;
-        let Some((task, rows)) = stored.filter(|(task, _)| task.is_visible_to(self.owner())) else {
+        let Some((task, rows)) = stored.filter(|(task, _)| task.is_visible_to(&self.scope)) else {
             return Ok(Vec::new());
         };
         let entry = |TimelineRow { at, state, cause, replica }| {

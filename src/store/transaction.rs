@@ -58,7 +58,7 @@ impl SqlTaskStore {
 impl<DB: Backend> InTransaction<'_, DB> {
     /// Reads a task, with what this transaction has written to it.
     pub async fn record(&mut self, id: &str) -> Result<Option<TaskRecord>> {
-        let read = content::full_task(DB::lend(self.connection).0, id, self.store.owner());
+        let read = content::full_task(DB::lend(self.connection).0, id, &self.store.scope);
         let stored = self.store.traced("get", read).await?;
         let connection = DB::lend(self.connection).0;
         let rows = stored.iter().map(|stored| &stored.row).collect();

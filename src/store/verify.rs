@@ -15,6 +15,7 @@ use crate::model::body::labels;
 use crate::model::query::{Filter, Parts};
 use crate::model::row::{FullTask, Labels, TaskRow};
 use crate::model::run::{JobState, RequestJson, decode};
+use crate::model::scope::Scope;
 use crate::model::time::status_time;
 
 /// A report counts every problem but lists only this many, so that its memory is bounded.
@@ -134,7 +135,7 @@ impl SqlTaskStore {
     ) -> Result<()> {
         let ids = readable_ids(&group);
         let mut stored_labels = integrity::labels(&mut *snapshot, &ids).await?;
-        let push = push::configs(&mut *snapshot, &ids, None).await?;
+        let push = push::configs(&mut *snapshot, &ids, &Scope::ALL).await?;
         let with_jobs = runs::among(&mut *snapshot, &ids).await?;
         let vault = &self.shared.vault;
         for stored in group {

@@ -118,7 +118,7 @@ impl SqlTaskStore {
         }
         let watcher = self.shared.feed.watch_events(id);
         let row = self.traced("get", tasks::row(self.db(), id)).await?;
-        let row = row.filter(|row| row.is_visible_to(self.owner()));
+        let row = row.filter(|row| row.is_visible_to(&self.scope));
         let row = row.ok_or_else(|| Error::not_found(id))?;
         let follower = self.follower(watcher, &row, OnGap::Snapshot);
         Ok((row, follower))
@@ -138,6 +138,6 @@ impl SqlTaskStore {
     }
 
     pub(crate) fn follower(&self, watcher: Watcher, row: &TaskRow, on_gap: OnGap) -> Follower {
-        Follower::new(self.db().clone(), watcher, row, self.owner.clone(), on_gap)
+        Follower::new(self.db().clone(), watcher, row, self.scope.clone(), on_gap)
     }
 }

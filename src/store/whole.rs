@@ -57,7 +57,7 @@ impl SqlTaskStore {
     }
 
     async fn read_stamped(&self, id: &str) -> Result<Option<StampedTask>> {
-        self.traced("get", content::task(self.db(), id, self.owner())).await
+        self.traced("get", content::task(self.db(), id, &self.scope)).await
     }
 
     pub(crate) fn note_read(&self, task: &Task, stamp: Stamp) {

@@ -10,6 +10,7 @@ use crate::db::queries::push;
 use crate::engine::walk::{Walk, readable_ids};
 use crate::error::{Error, Result};
 use crate::model::push::PushRow;
+use crate::model::scope::Scope;
 use crate::model::write::Restore;
 
 const ADVANCED: &str = "the source's task has changes that the stored one lacks, and was not \
@@ -25,7 +26,7 @@ pub(super) async fn problems(
     let mut walk = Walk::of(compared.map(|(id, existing)| (id.clone(), existing.size)));
     let (db, mut problems) = (store.db(), HashMap::new());
     while let Some(group) = walk.next(db).await? {
-        let mut configs = push::configs(db, &readable_ids(&group), None).await?;
+        let mut configs = push::configs(db, &readable_ids(&group), &Scope::ALL).await?;
         for task in group {
             match task {
                 Ok(task) => {

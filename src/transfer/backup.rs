@@ -11,6 +11,7 @@ use crate::model::belongings::Belongings;
 use crate::model::body::to_json;
 use crate::model::json::fields::{Fields, Json, Read, flaw, list, string};
 use crate::model::json::reader;
+use crate::model::limits::check_agent;
 use crate::model::push::PushRow;
 use crate::model::reason::Reason;
 use crate::model::row::FullTask;
@@ -113,6 +114,9 @@ impl Record {
             "endedAt": time(provenance.ended_at),
             "pushConfigs": push.collect::<Value>(),
         });
+        if let Some(agent) = &provenance.agent {
+            record["agent"] = json!(agent);
+        }
         backup_belongings::write(&provenance.belongings, &mut record);
         record
     }
@@ -128,6 +132,7 @@ impl Record {
         Ok(Self {
             provenance: Some(Provenance {
                 owner: fields.optional("owner", string)?,
+                agent: fields.optional("agent", agent)?,
                 version: Some(fields.required("version", version)?),
                 created_at: Some(fields.required("createdAt", nanos)?),
                 updated_at: Some(fields.required("updatedAt", nanos)?),
@@ -139,6 +144,11 @@ impl Record {
             task,
         })
     }
+}
+
+fn agent(json: Json<'_>) -> Read<String> {
+    let name = string(json)?;
+    check_agent(&name).map(|()| name).map_err(|error| flaw(error.to_string()))
 }
 
 fn push_config(json: Json<'_>) -> Read<PushConfig> {

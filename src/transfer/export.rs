@@ -9,19 +9,20 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use super::backup::{self, Record};
 use crate::db::queries::belongings::{BelongingsReader, GroupBelongings};
 use crate::db::queries::push;
-use crate::db::{Session, usable_format};
+use crate::db::{FORMAT, Session, usable_format};
 use crate::engine::walk::{Walk, readable_ids};
 use crate::error::Result;
 use crate::model::push::PushRow;
 use crate::model::query::{Filter, Parts};
 use crate::model::row::FullTask;
+use crate::model::scope::Scope;
 use crate::{SqlTaskStore, TaskQuery, v03};
 
 /// What each line of an export holds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ExportFormat {
-    /// A task with its owner, version, times, push configs, run, owed webhooks, receipts and timeline,
+    /// A task with its owner, agent, version, times, push configs, run, owed webhooks, receipts and timeline,
     /// between a header and a trailer. Push configs and stored headers stay encrypted if they were, and
     /// are otherwise there in the clear.
     #[default]
@@ -59,12 +60,13 @@ impl Records {
 
     async fn matching(
         mut snapshot: Session,
-        filter: Option<Filter>,
+        mut filter: Option<Filter>,
         is_whole: bool,
     ) -> Result<Self> {
         let mut reader = None;
         if is_whole {
             let format = usable_format(&mut snapshot).await?;
+            filter.iter_mut().for_each(|it| it.old_format = (format < FORMAT).then_some(format));
             reader = Some(BelongingsReader::new(&mut snapshot, format).await?);
         }
         let (walk, (waiting, push, belongings)) =
@@ -112,7 +114,7 @@ impl Records {
         };
         if let Some(reader) = &self.reader {
             let ids = readable_ids(&group);
-            self.push = push::configs(&mut self.snapshot, &ids, None).await?;
+            self.push = push::configs(&mut self.snapshot, &ids, &Scope::ALL).await?;
             self.belongings = reader.of_group(&mut self.snapshot, &ids).await?;
         }
         self.waiting = group.into();
@@ -154,13 +156,13 @@ impl SqlTaskStore {
         self.export_matching(&TaskQuery::new(), format, output, progress).await
     }
 
-    /// As [`Self::export`], for the tasks that match, such as an owner's or a context's. Each is
+    /// As [`Self::export`], for the tasks that match, such as an owner's or an agent's. Each is
     /// written whole, whatever the query says of pages, history and artifacts.
     ///
     /// # Errors
     ///
-    /// As [`Self::export`], but a scoped handle exports its own tasks. An owner or a context that
-    /// no task can have is [`Error::Invalid`](crate::Error::Invalid).
+    /// As [`Self::export`], but a scoped handle exports its own tasks. An owner, an agent or a context
+    /// that no task can have is [`Error::Invalid`](crate::Error::Invalid).
     pub async fn export_matching(
         &self,
         query: &TaskQuery,
@@ -169,7 +171,7 @@ impl SqlTaskStore {
         mut progress: impl FnMut(u64),
     ) -> Result<u64> {
         query.check_keys()?;
-        let filter = query.filter(self.owner())?;
+        let filter = query.filter(&self.scope)?;
         let is_backup = matches!(format, ExportFormat::Backup | ExportFormat::BackupWithoutRuns);
         self.traced("export", async {
             let mut records =

@@ -85,6 +85,7 @@ struct JsonSource<'a, P> {
 }
 
 /// What a piece of the input turned out to be.
+#[expect(clippy::large_enum_variant, reason = "the largest variant is the common one")]
 enum Found {
     Task(Record, Notes),
     /// A line of a backup that is not a task, or the wrapper of a list.

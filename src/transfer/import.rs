@@ -14,7 +14,7 @@ use super::sources::Sources;
 use crate::db::queries::import::{self, Existing};
 use crate::error::{ConflictReason, Error, Result};
 use crate::model::json::fields::Notes;
-use crate::model::limits::{MAX_CHECKPOINT_BYTES, check_owner, is_key};
+use crate::model::limits::{MAX_CHECKPOINT_BYTES, check_agent, check_owner, is_key};
 use crate::model::write::{Op, Provenance, Restore, Write};
 use crate::{Problem, SqlTaskStore};
 
@@ -33,6 +33,7 @@ pub struct ImportOptions {
     dry_run: bool,
     pub(super) without_runs: bool,
     owner: Option<String>,
+    agent: Option<String>,
     pub(super) tasks_table: Option<String>,
     pub(super) push_configs_table: Option<String>,
 }
@@ -79,6 +80,15 @@ impl ImportOptions {
     /// whose id the store has under another owner is reported as a clash, with or without it.
     pub fn owner(mut self, name: impl Into<String>) -> Self {
         self.owner = Some(name.into());
+        self
+    }
+
+    /// Gives each imported task that has no agent to the one with this
+    /// [name](crate::ReplicaHandlerBuilder::agent_name). Otherwise every agent sees such a task.
+    ///
+    /// For tasks that are already stored, there is [`SqlTaskStore::assign_agent`].
+    pub fn agent(mut self, name: impl Into<String>) -> Self {
+        self.agent = Some(name.into());
         self
     }
 
@@ -134,6 +144,7 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
     pub fn new(store: &'a SqlTaskStore, options: &'a ImportOptions, progress: P) -> Result<Self> {
         store.require_unscoped()?;
         options.owner.as_deref().map(check_owner).transpose()?;
+        options.agent.as_deref().map(check_agent).transpose()?;
         Ok(Self {
             store,
             options,
@@ -216,6 +227,9 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
         if let Some(owner) = &self.options.owner {
             let given = provenance.get_or_insert_with(Provenance::partial);
             given.owner.get_or_insert_with(|| owner.clone());
+        }
+        if let Some(agent) = &self.options.agent {
+            provenance.get_or_insert_with(Provenance::partial).default_agent = Some(agent.clone());
         }
         provenance
             .as_ref()

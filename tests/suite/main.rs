@@ -32,6 +32,7 @@ mod support;
 
 #[cfg(feature = "adk")]
 mod adk;
+mod apart;
 #[cfg(feature = "cli")]
 mod cli;
 mod deduplicate;

@@ -58,7 +58,7 @@ impl SqlTaskStore {
         let ids: Vec<_> = group.iter().map(|stored| stored.row.id.clone()).collect();
         let push = match ids.is_empty() {
             true => HashMap::new(),
-            false => push::configs(self.db(), &ids, self.owner()).await?,
+            false => push::configs(self.db(), &ids, &self.scope).await?,
         };
         let entries = group.into_iter().filter_map(|stored| {
             let (id, vault) = (&stored.row.id, &self.shared.vault);

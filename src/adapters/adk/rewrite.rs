@@ -25,6 +25,7 @@ use crate::model::limits::TASK_BYTES_CEILING;
 use crate::model::outline::hash;
 use crate::model::push::PushRow;
 use crate::model::row::{FullTask, TaskRow};
+use crate::model::scope::Scope;
 use crate::model::write::{Op, Provenance, Restore};
 use crate::{ConflictReason, Error, Result, SqlTaskStore};
 
@@ -197,7 +198,7 @@ impl<'a> Rewrites<'a> {
                 Some(_) => return store.delete(id).await.map(drop),
                 None => {}
             }
-            let push = push::configs(store.db(), &[id.to_owned()], None).await?.remove(id);
+            let push = push::configs(store.db(), &[id.to_owned()], &Scope::ALL).await?.remove(id);
             let delete = store.write(id, Op::Expire { revision: row.revision });
             let outcome = store.submit("delete", delete).await;
             if matches!(outcome, Err(Error::OutcomeUnknown { .. }))

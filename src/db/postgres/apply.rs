@@ -19,7 +19,7 @@ use crate::model::timeline::TimelineRow;
 pub(in crate::db) const APPLY: &str = concat!(
     "SELECT a2a_apply_v3(\
     $1::text[]::a2a_head_v3[], $2::text[]::a2a_head_v3[], $3::text[]::a2a_part_v1[], \
-    $4::text[]::a2a_part_v1[], $5::text[]::a2a_part_v1[], $6::text[]::a2a_move_v1[], \
+    $4::text[]::a2a_part_v1[], $5::text[]::a2a_part_v1[], $6::text[]::a2a_move_v3[], \
     $7::text[]::a2a_extra_v1[], $8, $9, $10::jsonb, $11), ",
     durability!("$12"),
 );
@@ -68,9 +68,10 @@ fn record(texts: &[Option<&str>], numbers: &[Option<i64>]) -> String {
 }
 
 fn task_record(row: &TaskRow, before: Option<&TaskRow>) -> String {
-    let (owner, state) = (row.owner.as_deref(), state_name(&row.state));
+    let (owner, agent, state) =
+        (row.owner.as_deref(), row.agent.as_deref(), state_name(&row.state));
     record(
-        &[Some(&row.id), owner, Some(&row.context_id), Some(state), Some(&row.status_time)],
+        &[Some(&row.id), owner, agent, Some(&row.context_id), Some(state), Some(&row.status_time)],
         &[
             Some(row.version),
             Some(row.write_id),
@@ -126,7 +127,9 @@ impl<'a> BatchArguments<'a> {
             }
             Mutation::Update { before, row, related, .. } => {
                 self.updates.push(task_record(row, Some(before)));
-                if (&before.state, &before.owner) != (&row.state, &row.owner) {
+                if (&before.state, &before.owner, &before.agent)
+                    != (&row.state, &row.owner, &row.agent)
+                {
                     self.count(before, -1);
                     self.count(row, 1);
                 }
@@ -170,8 +173,10 @@ impl<'a> BatchArguments<'a> {
 
     fn count(&mut self, row: &TaskRow, tasks: i64) {
         for owner in [Some(""), row.owner.as_deref()].into_iter().filter(Option::is_some) {
-            let key = [Some(row.id.as_str()), owner, Some(state_name(&row.state))];
-            self.moves.push(record(&key, &[Some(row.shard), Some(tasks)]));
+            let key =
+                [Some(row.id.as_str()), owner, row.agent.as_deref(), Some(state_name(&row.state))];
+            self.moves
+                .push(record(&key, &[row.owner.is_some().into(), row.shard, tasks].map(Some)));
         }
     }
 

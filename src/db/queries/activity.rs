@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
+use super::scope::{self, is_among};
 use super::tasks::listed_tasks;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
+use crate::model::scope::Among;
 
 list_statements!(OF_TASKS, LOADS);
 
@@ -85,15 +87,16 @@ static LOADS: Statement = Statement::new(|dialect| {
         "SELECT r.replica_id, count(*) FILTER (WHERE r.state = 'running'), \
          count(*) FILTER (WHERE r.state = 'queued'), count(*) FILTER (WHERE {EXPIRES_MS} < {}), \
          min(r.accepted_at) FILTER (WHERE r.state = 'queued') FROM (\
-         SELECT replica_id, state, accepted_at FROM a2a_jobs \
+         SELECT agent, replica_id, state, accepted_at FROM a2a_jobs \
          WHERE replica_id IS NOT NULL AND state <> 'stopped' UNION ALL \
-         SELECT replica_id, state, accepted_at FROM a2a_jobs \
-         WHERE state = 'queued' AND replica_id IS NULL) r GROUP BY r.replica_id",
+         SELECT agent, replica_id, state, accepted_at FROM a2a_jobs \
+         WHERE state = 'queued' AND replica_id IS NULL) r WHERE {} GROUP BY r.replica_id",
         dialect.start_ms(),
+        is_among("r.agent", 1),
     )
 });
 
-pub(crate) async fn loads(mut db: impl Fetch) -> Result<Vec<ReplicaLoad>> {
+pub(crate) async fn loads(mut db: impl Fetch, agents: &Among) -> Result<Vec<ReplicaLoad>> {
     let decode = |row: &Row| {
         Ok(ReplicaLoad {
             replica_id: row.optional_int(0)?,
@@ -103,5 +106,5 @@ pub(crate) async fn loads(mut db: impl Fetch) -> Result<Vec<ReplicaLoad>> {
             first_queued_at: row.optional_int(4)?,
         })
     };
-    db.fetch(LOADS.sql(), &[]).await?.iter().map(decode).collect()
+    db.fetch(LOADS.sql(), &scope::args(agents)).await?.iter().map(decode).collect()
 }

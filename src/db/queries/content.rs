@@ -3,7 +3,7 @@
 use a2a::Task;
 use serde::de::DeserializeOwned;
 
-use super::tasks::{ROW_COLUMNS, decode_row};
+use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
@@ -11,6 +11,7 @@ use crate::model::delta::Change;
 use crate::model::limits::is_key;
 use crate::model::query::Parts;
 use crate::model::row::{FullTask, Stamp, StampedTask};
+use crate::model::scope::Scope;
 
 list_statements!(TASK, FULL_TASK, TASK_AT);
 
@@ -90,7 +91,7 @@ pub(super) fn decode_stamped_task(row: &Row, stamp_at: usize) -> Result<StampedT
     Ok(StampedTask { task, stamp })
 }
 
-/// From the [`content_columns`], and the [`ROW_COLUMNS`] that start at `row_at`.
+/// From the [`content_columns`], and the [`row_columns`] that start at `row_at`.
 pub(super) fn decode_full_task(row: &Row, row_at: usize) -> Result<FullTask> {
     Ok(FullTask { row: decode_row(row, row_at)?, task: decode_task(row)? })
 }
@@ -133,30 +134,27 @@ fn one_task(dialect: Dialect) -> String {
     format!("FROM a2a_tasks t {} WHERE t.id = $1", dialect.join_body())
 }
 
-static TASK: Statement = Statement::new(|dialect| {
-    format!("SELECT {}, {STAMP_COLUMNS} {}", content_columns(Parts::ALL), one_task(dialect))
-});
-
-pub(crate) async fn task(
-    db: impl Fetch,
-    id: &str,
-    owner: Option<&str>,
-) -> Result<Option<StampedTask>> {
-    let row = visible_row(db, &TASK, id, owner).await?;
-    row.map(|row| decode_stamped_task(&row, column::END)).transpose()
+/// The content, the agent that [`visible_row`] checks, and from [`EXTRA_AT`] on the `extra` columns.
+fn select_with_agent(dialect: Dialect, extra: &str) -> String {
+    let (content, agent) = (content_columns(Parts::ALL), dialect.task_agent());
+    format!("SELECT {content}, {agent}, {extra} {}", one_task(dialect))
 }
 
-static FULL_TASK: Statement = Statement::new(|dialect| {
-    format!("SELECT {}, {} {}", content_columns(Parts::ALL), ROW_COLUMNS, one_task(dialect))
-});
+const EXTRA_AT: usize = column::END + 1;
 
-pub(crate) async fn full_task(
-    db: impl Fetch,
-    id: &str,
-    owner: Option<&str>,
-) -> Result<Option<FullTask>> {
-    let row = visible_row(db, &FULL_TASK, id, owner).await?;
-    row.map(|row| decode_full_task(&row, column::END)).transpose()
+static TASK: Statement = Statement::new(|dialect| select_with_agent(dialect, STAMP_COLUMNS));
+
+pub(crate) async fn task(db: impl Fetch, id: &str, scope: &Scope) -> Result<Option<StampedTask>> {
+    let row = visible_row(db, &TASK, id, scope).await?;
+    row.map(|row| decode_stamped_task(&row, EXTRA_AT)).transpose()
+}
+
+static FULL_TASK: Statement =
+    Statement::new(|dialect| select_with_agent(dialect, &row_columns(dialect)));
+
+pub(crate) async fn full_task(db: impl Fetch, id: &str, scope: &Scope) -> Result<Option<FullTask>> {
+    let row = visible_row(db, &FULL_TASK, id, scope).await?;
+    row.map(|row| decode_full_task(&row, EXTRA_AT)).transpose()
 }
 
 static TASK_AT: Statement = Statement::new(|dialect| {
@@ -173,18 +171,23 @@ pub(crate) async fn task_at(mut db: impl Fetch, id: &str, version: i64) -> Resul
     rows.first().map(decode_task).transpose()
 }
 
-/// A task of another owner is as absent as one that was never stored.
+/// A task outside the scope is as absent as one that was never stored.
 async fn visible_row(
     mut db: impl Fetch,
     statement: &'static Statement,
     id: &str,
-    owner: Option<&str>,
+    scope: &Scope,
 ) -> Result<Option<Row>> {
     if !is_key(id) {
         return Ok(None);
     }
     match db.fetch(statement.sql(), &[Arg::Text(id)]).await?.pop() {
-        Some(row) if owner.is_none() || row.optional_text(column::OWNER)? == owner => Ok(Some(row)),
+        Some(row)
+            if scope
+                .contains(row.optional_text(column::OWNER)?, row.optional_text(column::END)?) =>
+        {
+            Ok(Some(row))
+        }
         _ => Ok(None),
     }
 }

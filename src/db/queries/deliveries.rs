@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use super::scope::{self, is_among};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -10,6 +11,7 @@ use crate::model::body::to_json;
 use crate::model::delivery::{DeliveryRow, StoredDelivery};
 use crate::model::log::Position;
 use crate::model::push::PushRow;
+use crate::model::scope::{Among, Scope};
 
 list_statements!(OF_TASKS, OWED, LOCK, PUT, REMOVE, DUE, CLAIMED, BACKLOG);
 
@@ -24,16 +26,22 @@ fn names(prefix: &str, columns: &str) -> String {
     Vec::from_iter(names.map(|name| format!("{prefix}{name}"))).join(", ")
 }
 
-/// What [`decode`] reads, from the deliveries `d` of `from` that the owner `$1` may see.
+/// What [`decode`] reads, from the deliveries `d` of `from` whose tasks are in the scope `$1` to `$4`.
 fn select(dialect: Dialect, from: &str) -> String {
     format!(
         "SELECT {}, {}, t.version, t.write_id, t.lease_token, t.ended_at, {} FROM {from} {} \
-         WHERE ($1 = '' OR t.owner = $1)",
+         WHERE {} AND {}",
         names("d.", KEY),
         names("d.", REST),
         dialect.now_ms(),
         dialect.join("a2a_tasks", "t", "id = d.task_id"),
+        is_among("t.owner", 1),
+        is_among(dialect.task_agent(), 3),
     )
+}
+
+fn scope_and<'a>(scope: &'a Scope, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
+    [&scope::args(&scope.owner)[..], &scope::args(&scope.agent), more].concat()
 }
 
 fn decode(row: &Row) -> Result<StoredDelivery> {
@@ -61,22 +69,22 @@ fn decode(row: &Row) -> Result<StoredDelivery> {
 
 static OF_TASKS: Statement = Statement::new(|dialect| {
     let deliveries = dialect.join("a2a_outbox", "d", "task_id = w.value");
-    select(dialect, &format!("{} {deliveries}", dialect.list("$2")))
+    select(dialect, &format!("{} {deliveries}", dialect.list("$5")))
 });
 
 pub(crate) async fn of_tasks(
     mut db: impl Fetch,
     ids: &[String],
-    owner: Option<&str>,
+    scope: &Scope,
 ) -> Result<Vec<StoredDelivery>> {
-    let args = [Arg::Text(owner.unwrap_or_default()), Arg::Texts(ids)];
+    let args = scope_and(scope, &[Arg::Texts(ids)]);
     db.fetch(OF_TASKS.sql(), &args).await?.iter().map(decode).collect()
 }
 
 static OWED: Statement = Statement::new(|dialect| {
     format!(
         "{} AND d.owed_since_ms IS NOT NULL AND (d.owed_since_ms, d.task_id, d.config_id) > \
-         ($2, $3, $4) ORDER BY d.owed_since_ms, d.task_id, d.config_id LIMIT $5",
+         ($5, $6, $7) ORDER BY d.owed_since_ms, d.task_id, d.config_id LIMIT $8",
         select(dialect, "a2a_outbox d"),
     )
 });
@@ -84,13 +92,13 @@ static OWED: Statement = Statement::new(|dialect| {
 /// Those that are owed or given up, oldest first.
 pub(crate) async fn owed(
     mut db: impl Fetch,
-    owner: Option<&str>,
+    scope: &Scope,
     after: &DeliveryRow,
     limit: i64,
 ) -> Result<Vec<StoredDelivery>> {
-    let (owner, since) = (owner.unwrap_or_default(), after.owed_since_ms.unwrap_or(i64::MIN));
+    let since = after.owed_since_ms.unwrap_or(i64::MIN);
     let (task_id, config_id) = (Arg::Text(&after.task_id), Arg::Text(&after.config_id));
-    let args = [Arg::Text(owner), Arg::Int(since), task_id, config_id, Arg::Int(limit)];
+    let args = scope_and(scope, &[Arg::Int(since), task_id, config_id, Arg::Int(limit)]);
     db.fetch(OWED.sql(), &args).await?.iter().map(decode).collect()
 }
 
@@ -210,15 +218,19 @@ static BACKLOG: Statement = Statement::new(|dialect| {
     format!(
         "SELECT count(due_ms), count(*) - count(due_ms), \
          {} - min(owed_since_ms) FILTER (WHERE due_ms IS NOT NULL) \
-         FROM a2a_outbox WHERE owed_since_ms IS NOT NULL",
+         FROM a2a_outbox WHERE owed_since_ms IS NOT NULL AND {}",
         dialect.now_ms(),
+        is_among("agent", 1),
     )
 });
 
-pub(crate) async fn backlog(mut db: impl Fetch) -> Result<Backlog> {
+pub(crate) async fn backlog(mut db: impl Fetch, agents: &Among) -> Result<Backlog> {
     let decode = |row: &Row| {
         let count = |index| row.optional_int(index).map(|it| it.unwrap_or(0).max(0) as u64);
         Ok(Backlog { owed: count(0)?, given_up: count(1)?, age_ms: count(2)? })
     };
-    db.fetch(BACKLOG.sql(), &[]).await?.first().map_or(Ok(Backlog::default()), decode)
+    db.fetch(BACKLOG.sql(), &scope::args(agents))
+        .await?
+        .first()
+        .map_or(Ok(Backlog::default()), decode)
 }

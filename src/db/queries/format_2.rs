@@ -7,6 +7,17 @@ use crate::error::Result;
 
 pub(super) const DELIVERIES: &str = "a2a_deliveries";
 
+/// The agent of the task `t` at an earlier format, as the migration would find it.
+pub(super) fn task_agent(format: i64) -> &'static str {
+    match format {
+        2 => {
+            "coalesce((SELECT agent FROM a2a_runs WHERE task_id = t.id), \
+             (SELECT min(agent) FROM a2a_deliveries WHERE task_id = t.id))"
+        }
+        _ => "CAST(NULL AS TEXT)",
+    }
+}
+
 /// Its runs as a table with the columns of `a2a_jobs`, as the migration would make them. A row counted
 /// only while its task had the same lease or, for a wait, the same status.
 pub(super) fn jobs(dialect: Dialect) -> String {

@@ -34,13 +34,17 @@ pub(crate) struct WrongCount {
     pub excess: i64,
 }
 
-static WRONG_COUNTS: Statement = Statement::new(|_| {
-    "SELECT owner, state, CAST(sum(tasks) AS BIGINT) FROM (\
-     SELECT owner, state, tasks FROM a2a_task_counts \
-     UNION ALL SELECT '', state, -count(*) FROM a2a_tasks GROUP BY state \
-     UNION ALL SELECT owner, state, -count(*) FROM a2a_tasks WHERE owner IS NOT NULL \
-     GROUP BY owner, state) counts GROUP BY owner, state HAVING sum(tasks) <> 0"
-        .into()
+static WRONG_COUNTS: Statement = Statement::new(|dialect| {
+    format!(
+        "WITH tasks AS (SELECT owner, state, {} AS agent, count(*) AS n FROM a2a_tasks t GROUP BY 1, 2, 3) \
+         SELECT owner, state, CAST(sum(tasks) AS BIGINT) FROM (\
+         SELECT owner, state, agent, has_owner, tasks FROM {} \
+         UNION ALL SELECT '', state, agent, owner IS NOT NULL, -n FROM tasks \
+         UNION ALL SELECT owner, state, agent, true, -n FROM tasks WHERE owner IS NOT NULL) counts \
+         GROUP BY owner, state, agent, has_owner HAVING sum(tasks) <> 0",
+        dialect.task_agent(),
+        dialect.counts(),
+    )
 });
 
 pub(crate) async fn wrong_counts(mut db: impl Fetch) -> Result<Vec<WrongCount>> {

@@ -4,7 +4,7 @@
 //! lock holds up only its own task. Outside a transaction, its own locks end with the statement.
 
 use super::runs::{self, columns};
-use super::tasks::{ROW_COLUMNS, decode_row};
+use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -52,7 +52,7 @@ fn select_found(dialect: Dialect, condition: &str) -> String {
     format!(
         "SELECT {}, {} FROM a2a_jobs r {} WHERE {condition}{}",
         columns(dialect),
-        ROW_COLUMNS,
+        row_columns(dialect),
         dialect.join_free_task(),
         dialect.skip_written("r"),
     )

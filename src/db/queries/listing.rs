@@ -6,12 +6,14 @@
 use std::collections::HashMap;
 
 use super::content::{column, content_columns, decode_full_task, join_small_body};
-use super::tasks::ROW_COLUMNS;
+use super::format_2;
+use super::tasks::row_columns_with;
 use crate::db::sql::Sql;
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 use crate::model::query::{Filter, ListPosition, Order, Parts};
 use crate::model::row::FullTask;
+use crate::model::scope::{Among, Scope};
 use crate::model::state::STATES;
 use crate::model::time::END_OF_TIME;
 
@@ -31,6 +33,15 @@ pub(crate) async fn keys(
 ) -> Result<Vec<(String, i64)>> {
     let rows = Listing::keys(db.dialect(), filter, order, limit).fetch(db).await?;
     rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
+}
+
+/// Two of the matches' owners, or all if there are fewer. `None` stands for tasks without one.
+pub(crate) async fn two_owners(db: impl Fetch, filter: &Filter) -> Result<Vec<Option<String>>> {
+    let text = |this: &mut Listing<'_>| {
+        format!("SELECT DISTINCT t.owner || '' {} LIMIT 2", this.single_scan())
+    };
+    let rows = Listing::build(db.dialect(), filter, text).fetch(db).await?;
+    rows.iter().map(|row| row.optional_string(0)).collect()
 }
 
 /// Those of `ids` that still match, in the same order. A damaged task is an error in its own place.
@@ -124,7 +135,9 @@ impl<'a> Listing<'a> {
             format!(
                 "SELECT {}, {} FROM {} {} {} WHERE {}",
                 content_columns(parts),
-                ROW_COLUMNS,
+                row_columns_with(
+                    filter.old_format.map_or(dialect.task_agent(), format_2::task_agent)
+                ),
                 dialect.list(&this.bind(Arg::Texts(ids))),
                 dialect.join("a2a_tasks", "t", "id = w.value"),
                 dialect.join_body(),
@@ -161,12 +174,13 @@ impl<'a> Listing<'a> {
     fn total(&mut self) -> String {
         let filter = self.filter;
         if filter.drives_by_state() && filter.since.is_empty() {
-            let owner = self.text(filter.owner.as_deref().unwrap_or(""));
-            let states = self.state_among("state").map(|among| format!(" AND {among}"));
-            return format!(
-                "SELECT CAST(sum(tasks) AS BIGINT) FROM a2a_task_counts WHERE owner = {owner}{}",
-                states.unwrap_or_default(),
-            );
+            let Scope { owner, agent } = &filter.scope;
+            let mut terms = vec![format!("owner = {}", self.text(owner.name().unwrap_or("")))];
+            terms.extend((*owner == Among::Nobody).then(|| "NOT has_owner".to_owned()));
+            terms.extend(self.among("agent", agent));
+            terms.extend(self.state_among("state"));
+            let (counts, terms) = (self.dialect.counts(), terms.join(" AND "));
+            return format!("SELECT CAST(sum(tasks) AS BIGINT) FROM {counts} WHERE {terms}");
         }
         let counts = self.scans().into_iter().map(|scan| format!("(SELECT count(*) {scan})"));
         format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
@@ -178,18 +192,56 @@ impl<'a> Listing<'a> {
         if !filter.drives_by_state() {
             return vec![self.single_scan()];
         }
-        let index = match &filter.owner {
-            Some(owner) => format!("t.owner = {}", self.text(owner)),
-            None => "t.shard >= 0".to_owned(),
-        };
-        let in_time = self.in_time();
+        let (ranges, in_time) = (self.index_ranges(), self.in_time());
         let every_state = STATES.map(|(_, name)| name);
         let states = if filter.states.is_empty() { &every_state[..] } else { &filter.states };
-        let scans = states.iter().map(|state| {
+        let mut scans = Vec::new();
+        for state in states {
             let state = self.text(state);
-            format!("FROM a2a_tasks t WHERE {index} AND t.state = {state} AND {in_time}")
-        });
-        scans.collect()
+            scans.extend(ranges.iter().map(|range| {
+                format!("FROM a2a_tasks t WHERE {range} AND t.state = {state} AND {in_time}")
+            }));
+        }
+        scans
+    }
+
+    /// Conditions that between them cover the scope. Each selects a range of one index, whose next
+    /// columns are the state and the status time. The always-true terms are those indexes' predicates.
+    fn index_ranges(&mut self) -> Vec<String> {
+        let Scope { owner, agent } = &self.filter.scope;
+        if *agent == Among::Any {
+            return vec![match owner.name() {
+                Some(owner) => format!("t.owner = {}", self.text(owner)),
+                None if *owner == Among::Nobody => {
+                    "t.shard >= 0 AND t.owner || '' IS NULL".to_owned()
+                }
+                None => "t.shard >= 0".to_owned(),
+            }];
+        }
+        let (name, predicate) =
+            (owner.name().unwrap_or(""), self.dialect.pick("", " AND t.shard < 1024"));
+        let mut owners = vec![format!("coalesce(t.owner, '') = {}{predicate}", self.text(name))];
+        owners.extend((*owner == Among::Any).then(|| "coalesce(t.owner, '') <> ''".to_owned()));
+        let mut ranges = Vec::new();
+        for agent in agent.members() {
+            let agent = self.indexed_agent(agent);
+            ranges.extend(owners.iter().map(|owner| format!("{owner} AND {agent}")));
+        }
+        ranges
+    }
+
+    /// Matches an agent, or none, as the indexes spell it.
+    fn indexed_agent(&mut self, agent: Option<&'a str>) -> String {
+        match (self.dialect, agent.map(|name| self.text(name))) {
+            (Dialect::Sqlite, None) => "t.shard = 0".to_owned(),
+            (Dialect::Sqlite, Some(name)) => {
+                format!("t.shard = (SELECT agent_id FROM a2a_agents WHERE name = {name})")
+            }
+            (Dialect::Postgres, None) => "quote_nullable(t.agent) = 'NULL'".to_owned(),
+            (Dialect::Postgres, Some(name)) => {
+                format!("quote_nullable(t.agent) = quote_nullable({name}::text)")
+            }
+        }
     }
 
     fn single_scan(&mut self) -> String {
@@ -212,9 +264,8 @@ impl<'a> Listing<'a> {
     fn rest(&mut self, driving: Driving) -> String {
         let filter = self.filter;
         let mut terms = vec![self.in_time()];
-        if let Some(owner) = &filter.owner {
-            terms.push(format!("t.owner || '' = {}", self.text(owner)));
-        }
+        terms.extend(self.among("t.owner || ''", &filter.scope.owner));
+        terms.extend(self.among(self.dialect.task_agent(), &filter.scope.agent));
         if let Some(context_id) = filter.context_id.as_ref().filter(|_| driving != Driving::Context)
         {
             terms.push(format!("t.context_id || '' = {}", self.text(context_id)));
@@ -238,6 +289,14 @@ impl<'a> Listing<'a> {
         }
     }
 
+    fn among(&mut self, column: &str, among: &'a Among) -> Option<String> {
+        let terms = Vec::from_iter(among.members().into_iter().map(|member| match member {
+            Some(name) => format!("{column} = {}", self.text(name)),
+            None => format!("{column} IS NULL"),
+        }));
+        (!terms.is_empty()).then(|| format!("({})", terms.join(" OR ")))
+    }
+
     fn state_among(&mut self, column: &str) -> Option<String> {
         let states: Vec<_> = self.filter.states.iter().map(|state| self.text(state)).collect();
         (!states.is_empty()).then(|| format!("{column} IN ({})", states.join(", ")))
@@ -252,10 +311,10 @@ enum Driving {
 }
 
 impl Filter {
-    /// Whether the indexes by state and by owner can pass over some tasks.
+    /// Whether the indexes by state, owner and agent can pass over some tasks.
     pub fn narrows_by_state(&self) -> bool {
         self.drives_by_state()
-            && (self.owner.is_some() || !self.states.is_empty() || !self.since.is_empty())
+            && (self.scope != Scope::ALL || !self.states.is_empty() || !self.since.is_empty())
     }
 
     fn drives_by_label(&self) -> bool {

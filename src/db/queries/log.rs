@@ -1,6 +1,6 @@
 //! A task's change rows, read as a log of events, and the notifications that say it has grown.
 
-use super::tasks::{ROW_COLUMNS, ROW_WIDTH, decode_row};
+use super::tasks::{ROW_WIDTH, decode_row, row_columns};
 use crate::db::sql::{CHANNEL, Statement, list_statements};
 use crate::db::{Arg, Fetch};
 use crate::error::Result;
@@ -24,13 +24,13 @@ pub(crate) struct StoredEntry {
     pub event: Option<String>,
 }
 
-static ENTRIES: Statement = Statement::new(|_| {
+static ENTRIES: Statement = Statement::new(|dialect| {
     format!(
         "SELECT {}, c.version, c.write_id, CASE WHEN c.version > $2 THEN c.event END \
  FROM a2a_tasks t LEFT JOIN a2a_task_changes c \
          ON c.task_id = $1 AND c.version >= $2 AND c.version <= $3 \
          WHERE t.id = $1 ORDER BY c.version",
-        ROW_COLUMNS,
+        row_columns(dialect),
     )
 });
 

@@ -4,6 +4,7 @@ pub(crate) mod activity;
 pub(crate) mod belongings;
 pub(crate) mod catalog;
 pub(crate) mod content;
+pub(crate) mod counts;
 pub(crate) mod deliveries;
 pub(crate) mod format_2;
 pub(crate) mod heartbeats;
@@ -17,6 +18,7 @@ pub(crate) mod push;
 pub(crate) mod receipts;
 pub(crate) mod retention;
 pub(crate) mod runs;
+mod scope;
 pub(crate) mod sdk_tables;
 pub(crate) mod tasks;
 #[cfg(all(test, feature = "sqlite", feature = "postgres"))]

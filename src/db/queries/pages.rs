@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::content::{STAMP_COLUMNS, column, decode_full_task, decode_stamped_task, decode_task};
 use super::listing::{self, Listing, PAGE_BYTES};
-use super::tasks::ROW_COLUMNS;
-use crate::db::{Begin, Database, Fetch, Retrying, Row, Session};
+use super::tasks::row_columns;
+use crate::db::{Begin, Database, Dialect, Fetch, Retrying, Row, Session};
 use crate::error::{Error, Result};
 use crate::model::body::json_size;
 use crate::model::query::{Filter, ListPosition, Matches, Parts};
@@ -30,14 +30,14 @@ const EXTRA_AT: usize = column::END + 1;
 /// What a page holds: tasks, alone or with their stamps or rows.
 pub(crate) trait Item: Sized {
     /// What it reads besides the task's content.
-    fn extra_columns() -> Option<&'static str>;
+    fn extra_columns(dialect: Dialect) -> Option<String>;
     fn decode(row: &Row) -> Result<Self>;
     fn from_full(full: FullTask) -> Self;
     fn task(&mut self) -> &mut Task;
 }
 
 impl Item for Task {
-    fn extra_columns() -> Option<&'static str> {
+    fn extra_columns(_: Dialect) -> Option<String> {
         None
     }
 
@@ -55,8 +55,8 @@ impl Item for Task {
 }
 
 impl Item for StampedTask {
-    fn extra_columns() -> Option<&'static str> {
-        Some(STAMP_COLUMNS)
+    fn extra_columns(_: Dialect) -> Option<String> {
+        Some(STAMP_COLUMNS.to_owned())
     }
 
     fn decode(row: &Row) -> Result<Self> {
@@ -73,8 +73,8 @@ impl Item for StampedTask {
 }
 
 impl Item for FullTask {
-    fn extra_columns() -> Option<&'static str> {
-        Some(ROW_COLUMNS)
+    fn extra_columns(dialect: Dialect) -> Option<String> {
+        Some(row_columns(dialect))
     }
 
     fn decode(row: &Row) -> Result<Self> {
@@ -115,8 +115,8 @@ impl PageQuery<'_> {
     /// In order. One row more than the page shows whether there is another.
     async fn rows<T: Item>(self, db: impl Fetch) -> Result<Vec<Row>> {
         let Self { filter, after, size, parts } = self;
-        let extra = T::extra_columns();
-        let listing = Listing::page(db.dialect(), filter, after, size + 1, parts, extra);
+        let extra = T::extra_columns(db.dialect());
+        let listing = Listing::page(db.dialect(), filter, after, size + 1, parts, extra.as_deref());
         let mut rows = listing.fetch(db).await?;
         rows.sort_by(|a, b| place(b).ok().cmp(&place(a).ok()));
         Ok(rows)

@@ -1,6 +1,6 @@
 //! Finding the tasks and the change rows that are old enough to go.
 
-use super::tasks::{ROW_COLUMNS, decode_row};
+use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{LOCK_CLASS, Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
@@ -138,7 +138,7 @@ static LOCK_EARLIEST_ENDED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT {} FROM a2a_tasks t WHERE t.ended_at IS NOT NULL{NOT_OWED} \
          ORDER BY t.ended_at LIMIT $1{}",
-        ROW_COLUMNS,
+        row_columns(dialect),
         dialect.skip_locked(),
     )
 });

@@ -8,18 +8,27 @@ use crate::error::{Error, Result};
 use crate::model::row::TaskRow;
 use crate::model::state::state_named;
 
-list_statements!(ROWS, LOCK, LOCK_FREE, BECOME_WRITER, REVISIONS, COUNTS, FORGET_EMPTY_COUNTS);
+list_statements!(ROWS, LOCK, LOCK_FREE, BECOME_WRITER, REVISIONS);
 
-/// How many columns [`ROW_COLUMNS`] selects.
-pub(super) const ROW_WIDTH: usize = 23;
+/// How many columns [`row_columns`] selects.
+pub(super) const ROW_WIDTH: usize = 24;
 
 /// What [`decode_row`] reads, of the task `t`.
-pub(super) const ROW_COLUMNS: &str = "t.id, t.owner, t.context_id, t.state, t.status_time, t.version, t.write_id, t.revision, \
-     t.created_at, t.updated_at, t.ended_at, t.size, t.status_size, t.message_count, \
-     t.artifact_count, t.folded_version, t.listed_version, t.pending_size, t.events_from, \
-     t.trim_version, t.trim_since, t.shard, t.lease_token";
+pub(super) fn row_columns(dialect: Dialect) -> String {
+    row_columns_with(dialect.task_agent())
+}
 
-/// `first` is where the [`ROW_COLUMNS`] start.
+/// The same, with another expression for the task's agent.
+pub(super) fn row_columns_with(agent: &str) -> String {
+    format!(
+        "t.id, t.owner, t.context_id, t.state, t.status_time, t.version, t.write_id, t.revision, \
+         t.created_at, t.updated_at, t.ended_at, t.size, t.status_size, t.message_count, \
+         t.artifact_count, t.folded_version, t.listed_version, t.pending_size, t.events_from, \
+         t.trim_version, t.trim_since, t.shard, t.lease_token, {agent}"
+    )
+}
+
+/// `first` is where the [`row_columns`] start.
 pub(super) fn decode_row(row: &Row, first: usize) -> Result<TaskRow> {
     let id = row.text(first)?;
     let decode = || -> Result<TaskRow> {
@@ -49,6 +58,7 @@ pub(super) fn decode_row(row: &Row, first: usize) -> Result<TaskRow> {
             trim_since: row.optional_int(first + 20)?,
             shard: row.int(first + 21)?,
             lease_token: row.optional_int(first + 22)?,
+            agent: row.optional_string(first + 23)?,
         })
     };
     decode().map_err(|cause| Error::corrupt(id, cause))
@@ -59,8 +69,9 @@ pub(super) fn listed_tasks(dialect: Dialect) -> String {
     format!("{} {}", dialect.list("$1"), dialect.join("a2a_tasks", "t", "id = w.value"))
 }
 
-static ROWS: Statement =
-    Statement::new(|_| format!("SELECT {} FROM a2a_tasks t WHERE t.id = $1", ROW_COLUMNS));
+static ROWS: Statement = Statement::new(|dialect| {
+    format!("SELECT {} FROM a2a_tasks t WHERE t.id = $1", row_columns(dialect))
+});
 
 pub(crate) async fn row(mut db: impl Fetch, id: &str) -> Result<Option<TaskRow>> {
     let rows = db.fetch(ROWS.sql(), &[Arg::Text(id)]).await?;
@@ -70,7 +81,7 @@ pub(crate) async fn row(mut db: impl Fetch, id: &str) -> Result<Option<TaskRow>>
 fn lock_sql(dialect: Dialect, if_locked: &str) -> String {
     let postgres = format!("= ANY ($1) ORDER BY t.id FOR NO KEY UPDATE{if_locked}");
     let ids = dialect.pick("IN (SELECT value FROM json_each($1))", &postgres);
-    format!("SELECT {} FROM a2a_tasks t WHERE t.id {ids}", ROW_COLUMNS)
+    format!("SELECT {} FROM a2a_tasks t WHERE t.id {ids}", row_columns(dialect))
 }
 
 static LOCK: Statement = Statement::new(|dialect| lock_sql(dialect, ""));
@@ -143,29 +154,4 @@ pub(crate) async fn revisions(
         Ok((row.string(0)?, RowMark { revision: row.int(1)?, lease_token: row.optional_int(2)? }))
     };
     rows.iter().map(decode).collect()
-}
-
-static COUNTS: Statement = Statement::new(|_| {
-    "SELECT state, CAST(sum(tasks) AS BIGINT) FROM a2a_task_counts WHERE owner = '' GROUP BY state"
-        .into()
-});
-
-/// How many tasks there are in each state that has any, by the state's name.
-pub(crate) async fn counts(mut db: impl Fetch) -> Result<HashMap<String, i64>> {
-    let rows = db.fetch(COUNTS.sql(), &[]).await?;
-    rows.iter().map(|row| Ok((row.string(0)?, row.int(1)?))).collect()
-}
-
-static FORGET_EMPTY_COUNTS: Statement = Statement::new(|dialect| {
-    format!(
-        "DELETE FROM a2a_task_counts WHERE owner = $1 AND (state, shard) IN (\
-         SELECT state, shard FROM (SELECT state, shard, sum(tasks) OVER (PARTITION BY state) AS total \
-         FROM (SELECT * FROM a2a_task_counts WHERE owner = $1{}) held) summed WHERE total = 0)",
-        dialect.skip_locked(),
-    )
-});
-
-/// Removes the counts that hold an owner's name and add up to no task.
-pub(crate) async fn forget_empty_counts(mut db: impl Fetch, owner: &str) -> Result<()> {
-    db.fetch(FORGET_EMPTY_COUNTS.sql(), &[Arg::Text(owner)]).await.map(drop)
 }

@@ -16,6 +16,7 @@ use crate::model::mutation::Mutation;
 use crate::model::plan::{Plan, Planner, Rules};
 use crate::model::query::{Filter, ListPosition, Order, Parts};
 use crate::model::run::RunEdit;
+use crate::model::scope::{Among, Scope};
 use crate::model::write::{Op, TaskView, Write};
 use crate::{SqlTaskStore, StoreOptions};
 
@@ -27,6 +28,7 @@ fn statements() -> impl Iterator<Item = (String, &'static Statement)> {
         ("activity", activity::STATEMENTS),
         ("catalog", catalog::STATEMENTS),
         ("content", content::STATEMENTS),
+        ("counts", counts::STATEMENTS),
         ("deliveries", deliveries::STATEMENTS),
         ("import", import::STATEMENTS),
         ("integrity", integrity::STATEMENTS),
@@ -187,7 +189,9 @@ fn list_shapes() -> Vec<(Filter, &'static str)> {
         (vec!["completed"], "0", Some("25".to_owned())),
     ] {
         let base = Filter { states, since: since.to_owned(), before, ..Filter::default() };
-        let owned = Filter { owner: Some("owner-1".to_owned()), ..base.clone() };
+        let scoped = |owner, agent| Filter { scope: Scope { owner, agent }, ..base.clone() };
+        let (owner, agent) = (Among::One("owner-1".into()), Among::OneOrNobody("agent".into()));
+        let (owned, served) = (scoped(owner.clone(), Among::Any), scoped(owner, agent.clone()));
         let labels = vec![("adapterId".to_owned(), "adapter-1".to_owned())];
         shapes.extend([
             (
@@ -199,6 +203,13 @@ fn list_shapes() -> Vec<(Filter, &'static str)> {
                 "a2a_tasks_by_context",
             ),
             (Filter { labels, ..owned.clone() }, "a2a_task_labels_by_value"),
+            (
+                Filter { context_id: Some("context-1".to_owned()), ..served.clone() },
+                "a2a_tasks_by_context",
+            ),
+            (served, "a2a_tasks_by_agent"),
+            (scoped(Among::Nobody, agent.clone()), "a2a_tasks_by_agent"),
+            (scoped(Among::Any, agent), "a2a_tasks_owned_by_agent"),
             (owned, "a2a_tasks_by_owner"),
             (base, "a2a_tasks_by_state"),
         ]);
@@ -225,7 +236,7 @@ async fn depends_on_its_values(connection: &mut sqlx::SqliteConnection, sql: &st
     let mut programs = Vec::new();
     for value in [Either::Left(1), Either::Left(9999), Either::Right("completed")] {
         let explain = sqlx::query_as(AssertSqlSafe(format!("EXPLAIN {sql}")));
-        let explain = (0..64).fold(explain, |explain, _| match value {
+        let explain = (0..128).fold(explain, |explain, _| match value {
             Either::Left(number) => explain.bind(number),
             Either::Right(text) => explain.bind(text),
         });
@@ -332,7 +343,7 @@ async fn every_list_uses_its_index_on_postgres_in_custom_and_generic_plans() {
         let (_, page) = plan.split_once("\n  ->  ").unwrap();
         assert!(page.contains(index), "{filter:?}: {plan}");
         assert!(!page.contains("Seq Scan"), "{filter:?}: {plan}");
-        if index.ends_with("state") || index.ends_with("owner") {
+        if ["state", "owner", "agent"].iter().any(|key| index.ends_with(key)) {
             assert!(page.contains(&format!("Scan Backward using {index}")), "{filter:?}: {plan}");
         }
     }
@@ -452,7 +463,7 @@ fn labeled_task(state: &str) -> Arc<a2a::Task> {
 
 /// Plans the `n`th write to the task "x".
 fn plan(op: Op, n: i64, view: Option<&TaskView>) -> Plan {
-    let write = Write::new("x", op, None, n, 0);
+    let write = Write::new("x", op, Scope::ALL, n, 0);
     let rules = Rules { max_task_bytes: 1000, max_tasks: None, shard: 0 };
     Planner { write: &write, rules, revision: n }.plan(view, None).ok().unwrap()
 }
@@ -465,7 +476,11 @@ async fn put_and_delete(db: &mut impl Apply) {
     {
         let row = tasks::lock(&mut *db, &ids).await.unwrap().remove("x").transpose().unwrap();
         assert_eq!(
-            content::task(&mut *db, "x", None).await.unwrap().as_ref().map(|read| &read.task),
+            content::task(&mut *db, "x", &Scope::ALL)
+                .await
+                .unwrap()
+                .as_ref()
+                .map(|read| &read.task),
             (n > 0).then_some(&*task)
         );
         let view = row.map(|row| TaskView { row, snapshot: None });

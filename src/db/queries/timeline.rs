@@ -1,6 +1,6 @@
 //! A task's timeline.
 
-use super::tasks::{ROW_COLUMNS, ROW_WIDTH, decode_row};
+use super::tasks::{ROW_WIDTH, decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
@@ -13,7 +13,7 @@ static ENTRIES: Statement = Statement::new(|dialect| {
     format!(
         "SELECT {}, e.at, e.state, e.cause, e.replica FROM a2a_tasks t {} \
          WHERE t.id = $1 ORDER BY e.position",
-        ROW_COLUMNS,
+        row_columns(dialect),
         dialect.join("a2a_timeline", "e", "task_id = t.id"),
     )
 });

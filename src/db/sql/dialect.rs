@@ -56,6 +56,22 @@ impl Dialect {
         }
     }
 
+    /// The agent of the task `t`. A SQLite migration cannot add a column and still be safe to run twice.
+    /// But SQLite's one writer has no use for `shard`, so there that holds the agent's number.
+    pub(in crate::db) fn task_agent(self) -> &'static str {
+        self.pick("(SELECT name FROM a2a_agents WHERE agent_id = t.shard)", "t.agent")
+    }
+
+    /// The counts as the table `c`, with `owner`, `state`, `tasks`, `has_owner` and an `agent` that is
+    /// NULL for tasks that have none.
+    pub(in crate::db) fn counts(self) -> String {
+        let split = self.pick(
+            "shard % 2 = 1 AS has_owner, (SELECT name FROM a2a_agents WHERE agent_id = shard / 2) AS agent",
+            "has_owner, CASE WHEN has_agent THEN agent END AS agent",
+        );
+        format!("(SELECT owner, state, tasks, {split} FROM a2a_task_counts) c")
+    }
+
     /// A list parameter as the table `w`, with the column `value`.
     pub(in crate::db) fn list(self, parameter: &str) -> String {
         match self {

@@ -1,7 +1,7 @@
 //! Mutations as SQLite statements.
 //!
 //! Each call to sqlx is a trip to the connection's thread, so all of a mutation's statements go in
-//! one call. The first is conditional on the old revision, and the others on the new one.
+//! one call. The *guard* is conditional on the old revision, and those after it on the new one.
 
 use std::sync::LazyLock;
 
@@ -32,11 +32,14 @@ macro_rules! steps {
 }
 
 steps! {
+    /// Gives the task's agent a number, unless it has one.
+    AddAgent,
     Insert,
     Update,
     /// SQLite rewrites the index of every column that is set, so a chunk sets none that has one.
     UpdateUnindexed,
     Delete,
+    SetAgent,
     Trim,
     Body,
     Change,
@@ -94,6 +97,8 @@ impl WriteStatement {
     fn text(self) -> String {
         const APPLIED: &str =
             "EXISTS (SELECT 1 FROM a2a_tasks WHERE id = :id AND revision = :revision)";
+        const AGENT: &str =
+            "coalesce((SELECT agent_id FROM a2a_agents WHERE name = :task_agent), 0)";
         const ENTRIES: &str =
             "coalesce((SELECT max(position) FROM a2a_timeline WHERE task_id = :id), 0)";
         const INDEXED: &str =
@@ -118,10 +123,18 @@ impl WriteStatement {
             )
         };
         match self {
+            Self::AddAgent => {
+                "INSERT INTO a2a_agents (name) VALUES (:task_agent) ON CONFLICT DO NOTHING".into()
+            }
+            Self::SetAgent => {
+                format!(
+                    "UPDATE a2a_tasks SET shard = {AGENT} WHERE id = :id AND revision = :revision"
+                )
+            }
             // The unused column's value shows the migration's trigger that this is no old server.
             Self::Insert => format!(
                 "INSERT INTO a2a_tasks (id, shard, lease_expires_ms, {all}) \
-                 VALUES (:id, :shard, {}, {}) ON CONFLICT (id) DO NOTHING",
+                 VALUES (:id, {AGENT}, {}, {}) ON CONFLICT (id) DO NOTHING",
                 i64::MAX,
                 values(&all)
             ),
@@ -283,6 +296,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
     Ok(match name {
         "id" => call.bind(&row.id),
         "owner" => call.bind(&row.owner),
+        "task_agent" => call.bind(&row.agent),
         "context_id" => call.bind(&row.context_id),
         "state" => call.bind(state_name(&row.state)),
         "status_time" => call.bind(&row.status_time),
@@ -302,7 +316,6 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "events_from" => call.bind(row.events_from),
         "trim_version" => call.bind(row.trim_version),
         "trim_since" => call.bind(row.trim_since),
-        "shard" => call.bind(row.shard),
         "lease_token" => call.bind(row.lease_token),
         "was_revision" => call.bind(mutation.before().map(|before| before.revision)),
         "trim_through" => call.bind(mutation.trim_through()),
@@ -361,8 +374,11 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let restored = has(|it| it.restored.is_some());
     let timeline = has(|it| !it.timeline.is_empty());
     let run = mutation.related().and_then(|related| related.run.as_ref());
+    let gets_agent = gets_agent(mutation);
     let steps = [
+        (WriteStatement::AddAgent, gets_agent),
         (guard, true),
+        (WriteStatement::SetAgent, gets_agent && exists),
         (WriteStatement::Trim, mutation.trim_through().is_some()),
         (WriteStatement::Body, mutation.body().is_some()),
         (WriteStatement::Change, mutation.changes().len() == 1),
@@ -404,6 +420,11 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run)
 }
 
+fn gets_agent(mutation: &Mutation) -> bool {
+    let before = mutation.before().and_then(|row| row.agent.as_ref());
+    mutation.after().is_some_and(|row| row.agent.as_ref() != before)
+}
+
 fn indexed(row: &TaskRow) -> impl PartialEq {
     let TaskRow {
         owner, context_id, state, status_time, ended_at, trim_since, lease_token, ..
@@ -442,6 +463,6 @@ async fn apply_one(
         call = bind(call, name, mutation)?;
     }
     let results: Vec<_> = connection.execute_many(call).try_collect().await?;
-    let guard = results.get(usize::from(begins));
+    let guard = results.get(usize::from(begins) + usize::from(gets_agent(mutation)));
     Ok(guard.is_some_and(|result| result.rows_affected() > 0))
 }

@@ -3,11 +3,12 @@
 //! With a cap, every commit that creates a task holds one lock that all processes share.
 
 use super::queued::{QueuedWrite, Stage};
-use crate::db::queries::{retention, tasks};
+use crate::db::queries::{counts, retention};
 use crate::db::{Fetch, Session};
 use crate::error::{Error, Result};
 use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
+use crate::model::scope::Among;
 use crate::model::state::state_named;
 use crate::model::write::{Op, Write};
 
@@ -35,7 +36,7 @@ pub(super) struct Counts {
 
 impl Counts {
     pub async fn read(db: impl Fetch) -> Result<Self> {
-        let counts = tasks::counts(db).await?;
+        let counts = counts::by_state(db, &Among::Any).await?;
         let is_open = |state: &str| !state_named(state).is_some_and(|state| state.is_terminal());
         let open = counts.iter().filter(|(state, _)| is_open(state)).map(|(_, n)| n).sum();
         Ok(Self { total: counts.values().sum(), open })

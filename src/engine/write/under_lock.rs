@@ -10,6 +10,7 @@ use crate::model::lost_reply::{Verdict, verdict};
 use crate::model::mutation::Mutation;
 use crate::model::plan::{Plan, PlanError, Planner, Rules};
 use crate::model::row::TaskRow;
+use crate::model::scope::Scope;
 use crate::model::write::{Snapshot, TaskView, Write};
 
 pub(super) fn planner(write: &Write, rules: Rules) -> Planner<'_> {
@@ -36,12 +37,12 @@ pub(super) async fn plan(
             Ok(plan) => return Ok(plan),
             Err(PlanError::Refused(refusal)) => return Err(refusal),
             Err(PlanError::NeedsTask) => {
-                let read = content::full_task(&mut *db, id, None).await?;
+                let read = content::full_task(&mut *db, id, &Scope::ALL).await?;
                 let read = read.ok_or_else(|| Error::corrupt(id, "it vanished while locked"))?;
                 view = Some(TaskView { snapshot: Some(Snapshot::of(read.task)?), row: read.row });
             }
             Err(PlanError::NeedsPushConfigs) => {
-                let mut by_task = push::configs(&mut *db, slice::from_ref(id), None).await?;
+                let mut by_task = push::configs(&mut *db, slice::from_ref(id), &Scope::ALL).await?;
                 configs = Some(by_task.remove(id).unwrap_or_default());
             }
         }

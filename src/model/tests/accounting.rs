@@ -8,7 +8,7 @@ use crate::model::time::date_time;
 fn a_new_row_describes_its_task_and_its_write() {
     let mut task = Task { artifacts: Some(Vec::new()), ..with_history(&["one", "two"]) };
     task.status.timestamp = Some(date_time(7));
-    let create = Write { owner: Some("ann".into()), ..write(put(task.clone())) };
+    let create = write_as(Some("ann"), put(task.clone()));
     let expected = TaskRow {
         id: "t".to_owned(),
         owner: Some("ann".to_owned()),

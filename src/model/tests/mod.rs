@@ -30,6 +30,7 @@ use super::mutation::{Content, Mutation};
 use super::plan::{PlanError, Planned, Planner, Rules};
 use super::push::PushRow;
 use super::row::TaskRow;
+use super::scope::{Among, Scope};
 use super::write::{Edit, Expect, Op, Restore, TaskView, Write};
 use crate::error::{ConflictReason, Error};
 
@@ -51,7 +52,7 @@ const RULES: Rules = Rules { max_task_bytes: MAX_TASK_BYTES, max_tasks: None, sh
 const TOKEN: i64 = 9;
 
 fn write(op: Op) -> Write {
-    Write::new("t", op, None, NEW_WRITE, NOW)
+    Write::new("t", op, Scope::ALL, NEW_WRITE, NOW)
 }
 
 fn plan_write(write: &Write, view: Option<&TaskView>, push: Option<&[PushRow]>) -> Planned {
@@ -188,4 +189,10 @@ fn add_artifact(text: &str) -> Op {
 fn restoring(task: Task) -> Restore {
     let (task, max_task_bytes) = (Arc::new(task), MAX_TASK_BYTES);
     Restore { task, provenance: None, push: Vec::new(), replace: true, max_task_bytes }
+}
+
+fn write_as(owner: Option<&str>, op: Op) -> Write {
+    let mut write = write(op);
+    write.scope.owner = owner.map_or(Among::Any, |owner| Among::One(owner.into()));
+    write
 }

@@ -36,7 +36,7 @@ fn each_op_meets_each_kind_of_task() {
         (Op::Trim { kept_before: NOW },       ["nothing"; 5]),
     ];
     for (case, (op, expected)) in table.into_iter().enumerate() {
-        let write = Write { owner: Some("ann".into()), ..write(op) };
+        let write = write_as(Some("ann"), op);
         let planned = views
             .each_ref()
             .map(|view| summary(&plan_write(&write, view.as_ref(), Some(&[config("a", "1")]))));
@@ -50,7 +50,7 @@ fn a_write_without_an_owner_sees_every_task_and_one_with_an_owner_only_its_own()
         [(None, Some("ann"), "delete"), (None, None, "delete"), (Some("ann"), None, "nothing")]
     {
         let view = with_row(stored(task(Working)), |row| row.owner = owner.map(String::from));
-        let write = Write { owner: writer.map(Arc::from), ..write(Op::Delete) };
+        let write = write_as(writer, Op::Delete);
         let plan = plan_write(&write, Some(&view), None);
         assert_eq!(summary(&plan), expected, "{writer:?} on a task of {owner:?}");
         let outcome = plan.ok().unwrap().outcome;
