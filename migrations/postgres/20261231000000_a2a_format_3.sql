@@ -62,10 +62,11 @@ GROUP BY 1, 2, 5, 6, 7;
 ALTER TABLE a2a_replicas RENAME TO a2a_heartbeats;
 ALTER INDEX IF EXISTS a2a_replicas_pkey RENAME TO a2a_heartbeats_pkey;
 ALTER TABLE a2a_heartbeats
-    ADD period_ms bigint NOT NULL DEFAULT 0,
-    ADD beat      bigint NOT NULL DEFAULT 0,
-    ADD resumes   bigint NOT NULL DEFAULT 0,
-    ADD has_lock  bigint NOT NULL DEFAULT 0;
+    ADD period_ms  bigint NOT NULL DEFAULT 0,
+    ADD beat       bigint NOT NULL DEFAULT 0,
+    ADD resumes    bigint NOT NULL DEFAULT 0,
+    ADD has_lock   bigint NOT NULL DEFAULT 0,
+    ADD agent_type text;
 
 ALTER TABLE a2a_deliveries RENAME TO a2a_outbox;
 ALTER INDEX IF EXISTS a2a_deliveries_pkey RENAME TO a2a_outbox_pkey;
@@ -86,6 +87,7 @@ ALTER TABLE a2a_jobs
     DROP CONSTRAINT a2a_waits_are_not_leased,
     DROP CONSTRAINT a2a_open_turns_are_leased,
     DROP CONSTRAINT a2a_agents_run_on_replicas,
+    ADD agent_type       text,
     ADD crashes          bigint NOT NULL DEFAULT 0,
     ADD has_asked        boolean NOT NULL DEFAULT false,
     ADD run_at_ms        bigint,
@@ -269,13 +271,13 @@ BEGIN
             DELETE FROM a2a_jobs WHERE task_id = task;
             INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version,
                 attempt, crashes, has_asked, deadline_ms, checkpoint_version, cancel, key_id,
-                headers, prior, checkpoint, checkpoint_task, request)
+                headers, prior, checkpoint, checkpoint_task, request, agent_type)
             VALUES (task, job.agent, job.state, job.replica_id, job.accepted_at,
                 job.accepted_version, job.attempt, job.crashes, job.has_asked, job.deadline_ms,
                 job.checkpoint_version, job.cancel, job.key_id, job.headers, job.prior,
-                job.checkpoint, job.checkpoint_task, job.request);
+                job.checkpoint, job.checkpoint_task, job.request, job.agent_type);
         WHEN 'update' THEN
-            UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id,
+            UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id, agent_type = job.agent_type,
                 attempt = job.attempt, crashes = job.crashes, has_asked = job.has_asked,
                 deadline_ms = coalesce(deadline_ms, job.deadline_ms),
                 run_at_ms = now_ms + (edit ->> 'delay_ms')::bigint,

@@ -11,13 +11,15 @@ CREATE TABLE IF NOT EXISTS a2a_heartbeats (
     period_ms  INTEGER NOT NULL DEFAULT 0,
     beat       INTEGER NOT NULL DEFAULT 0,
     resumes    INTEGER NOT NULL DEFAULT 0,
-    has_lock   INTEGER NOT NULL DEFAULT 0
+    has_lock   INTEGER NOT NULL DEFAULT 0,
+    agent_type TEXT
 );
 
 -- The large columns come last, so that a search never reads their pages.
 CREATE TABLE IF NOT EXISTS a2a_jobs (
     task_id            TEXT NOT NULL PRIMARY KEY,
     agent              TEXT NOT NULL,
+    agent_type         TEXT,
     state              TEXT NOT NULL,
     replica_id         INTEGER,
     accepted_at        INTEGER NOT NULL,

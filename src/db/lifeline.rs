@@ -40,6 +40,13 @@ impl OwnThread {
     }
 }
 
+/// What a committed heartbeat has found.
+pub(crate) struct Beat {
+    /// The id of the session that holds the replica's lock, if one does.
+    pub lock_session: Option<i64>,
+    pub rival: Option<String>,
+}
+
 /// One replica's use of the reserved connection, and its lock.
 pub(crate) struct Lifeline {
     db: Arc<Database>,
@@ -54,20 +61,32 @@ impl Lifeline {
         Self { db, replica_id, lock_file: None, has_session: false }
     }
 
-    /// Commits the heartbeat. Returns the id of the session that holds the lock, if one does.
-    pub async fn beat(&mut self, row: HeartbeatRow) -> Result<Option<i64>> {
+    /// Commits the heartbeat. With `may_have_rival`, it first looks for another type than the row's. If
+    /// there is one, the row is written as that of a replica that has no type and resumes nothing.
+    pub async fn beat(&mut self, mut row: HeartbeatRow, may_have_rival: bool) -> Result<Beat> {
         let _permit = self.turn_to_write(Duration::from_millis(row.period_ms as u64 / 8)).await;
         let mut session = self.session().await?;
-        let holder = self.hold_lock(&mut session).await?;
-        let row = HeartbeatRow { has_lock: holder.is_some(), ..row };
+        let lock_session = self.hold_lock(&mut session).await?;
+        row.has_lock = lock_session.is_some();
         session.begin(Begin::Write).await?;
-        if let Err(error) =
-            heartbeats::beat(&mut session, &row, self.db.settings.relaxed_durability).await
-        {
-            session.rollback().await;
-            return Err(error);
+        let written = async {
+            let mut rival = None;
+            if let Some(own) = row.agent_type.as_ref().filter(|_| may_have_rival) {
+                rival = heartbeats::rival_type(&mut session, own).await?;
+            }
+            if rival.is_some() {
+                (row.agent_type, row.resumes) = (None, false);
+            }
+            heartbeats::beat(&mut session, &row, self.db.settings.relaxed_durability).await?;
+            Ok(Beat { lock_session, rival })
+        };
+        match written.await {
+            Ok(beat) => session.commit().await.map(|()| beat),
+            Err(error) => {
+                session.rollback().await;
+                Err(error)
+            }
         }
-        session.commit().await.map(|()| holder)
     }
 
     /// Whether a lost connection could take the lock with it, so that it must be checked often.

@@ -137,7 +137,12 @@ async fn admit(
     method: Method<'_>,
 ) -> Result<SqlTaskStore, A2AError> {
     let store = handler.owners.store_for(params, tenant).await?;
+    let only_reads_tasks =
+        matches!(method, Method::GetTask(_) | Method::ListTasks(_) | Method::Subscribe(_));
     handler.gate.admit(params, method).await?;
+    if !only_reads_tasks {
+        handler.background.runs.clearance.admit(store.db().settings.timeout).await?;
+    }
     Ok(store)
 }
 

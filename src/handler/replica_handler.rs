@@ -1,6 +1,7 @@
 //! The handler that an A2A server is given, and the builder that holds its settings. `methods.rs` has
 //! what it does with each request.
 
+use std::any::type_name_of_val;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -80,12 +81,13 @@ impl ReplicaHandler {
 
     /// Starts a handler with other settings.
     pub fn builder(executor: impl AgentExecutor, store: SqlTaskStore) -> ReplicaHandlerBuilder {
-        ReplicaHandlerBuilder::new(Plain(executor), store)
+        ReplicaHandlerBuilder::new(type_name_of_val(&executor), Plain(executor), store)
     }
 
     /// Starts a handler for an agent that checkpoints, with [resuming](ReplicaHandlerBuilder::resume) on.
     pub fn durable_builder(agent: impl DurableAgent, store: SqlTaskStore) -> ReplicaHandlerBuilder {
-        ReplicaHandlerBuilder::new(agent, store).resume(ResumeOptions::new())
+        ReplicaHandlerBuilder::new(type_name_of_val(&agent), agent, store)
+            .resume(ResumeOptions::new())
     }
 
     /// Refuses new messages, and gives running turns `drain` to finish. In the second half of that
@@ -103,14 +105,17 @@ impl ReplicaHandler {
         self.background.runs.shutdown.draining.is_cancelled()
     }
 
-    /// [`SqlTaskStore::health`], and whether this handler was built with settings that it can honour.
+    /// [`SqlTaskStore::health`], whether this handler was built with settings that it can honour, and
+    /// that no [other agent without a name](ReplicaHandlerBuilder::agent_name) keeps it from working.
     ///
     /// # Errors
     ///
     /// Whatever stands in the way.
     pub async fn health(&self) -> Result<()> {
         self.gate.check_setup()?;
-        self.owners.store.health().await
+        let store = &self.owners.store;
+        store.health().await?;
+        self.background.runs.clearance.check(store.db().settings.connect_timeout).await
     }
 }
 
@@ -133,6 +138,8 @@ pub struct ReplicaHandlerBuilder {
     lease_period: Duration,
     serving: Serving,
     agent_name: Arc<str>,
+    /// `None` once a name is given, even the empty one.
+    agent_type: Option<Arc<str>>,
     replica_name: Option<String>,
     push: Option<HttpPushSenderConfig>,
     webhooks: WebhookOptions,
@@ -140,7 +147,7 @@ pub struct ReplicaHandlerBuilder {
 }
 
 impl ReplicaHandlerBuilder {
-    fn new(agent: impl DurableAgent, store: SqlTaskStore) -> Self {
+    fn new(agent_type: &str, agent: impl DurableAgent, store: SqlTaskStore) -> Self {
         Self {
             agent: Arc::new(agent),
             runs: RunOptions::default(),
@@ -148,6 +155,7 @@ impl ReplicaHandlerBuilder {
             lease_period: Duration::from_secs(30),
             serving: Serving::Unowned,
             agent_name: "".into(),
+            agent_type: Some(storable(agent_type).into()),
             replica_name: None,
             push: None,
             webhooks: WebhookOptions::new(),
@@ -222,8 +230,11 @@ impl ReplicaHandlerBuilder {
     ///
     /// A handler sees and runs only the tasks of its own name, and those that have no agent yet.
     /// The name is cut to 256 characters.
+    ///
+    /// Without this call, a handler [does no work](crate::manual::replicas#agents) while an agent of
+    /// another Rust type is at work without a name. `agent_name("")` turns that check off.
     pub fn agent_name(mut self, name: &str) -> Self {
-        self.agent_name = storable(name).into();
+        (self.agent_name, self.agent_type) = (storable(name).into(), None);
         self
     }
 
@@ -331,17 +342,19 @@ impl ReplicaHandlerBuilder {
             id: random_id(),
             name: storable(&self.replica_name.unwrap_or_else(process)).into(),
             agent_name: self.agent_name,
+            agent_type: self.agent_type,
             lease_period: self.lease_period,
             has_webhooks: self.push.is_some(),
         });
         let Identity { name, agent_name, lease_period, has_webhooks, .. } = &*identity;
         let gate = Gate::new(self.configure, *has_webhooks);
         let copies = self.runs.deduplicate_for.map(|time| Copies::new(agent_name.clone(), time));
+        let runs = Runs::start(self.agent, &store, &identity, self.runs);
         let outbox = self.push.map(|config| {
             let sending = SentBy::Replica { name: name.clone(), lease_period: *lease_period };
-            Outbox::start(Courier::new(store.clone(), &config, self.webhooks, sending), agent_name)
+            let courier = Courier::new(store.clone(), &config, self.webhooks, sending);
+            Outbox::start(courier, agent_name, runs.clearance.clone().granted())
         });
-        let runs = Runs::start(self.agent, &store, &identity, self.runs);
         let owners = Owners::new(&store, agent_name.clone(), self.serving);
         let background = Background::new(runs, outbox);
         ReplicaHandler { identity, owners, gate, copies, background }

@@ -47,7 +47,8 @@ impl Sending<'_> {
     }
 
     async fn admit(&self, request: SendMessageRequest) -> Result<(), A2AError> {
-        self.gate.admit_send(&self.store, self.params, request, self.is_streaming).await
+        self.gate.admit_send(&self.store, self.params, request, self.is_streaming).await?;
+        self.runs.clearance.admit(self.store.db().settings.timeout).await
     }
 
     async fn open_turn(

@@ -40,6 +40,8 @@ pub(crate) const NO_REPLICA: i64 = 0;
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub(crate) struct RunRow {
     pub agent: String,
+    /// The type of an agent that has no name. Without one, any replica of its agent may take it.
+    pub agent_type: Option<String>,
     pub state: JobState,
     pub replica_id: Option<i64>,
     /// When the turn's message was stored, and in which version. The planner sets both.

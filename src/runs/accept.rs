@@ -126,6 +126,7 @@ impl Acceptor {
         let identity = &self.kit.committer.identity;
         let queued = RunRow {
             agent: identity.agent_name.to_string(),
+            agent_type: identity.agent_type.as_deref().map(String::from),
             state: JobState::Queued,
             replica_id: self.queue.key().tied_to,
             attempt: 1,

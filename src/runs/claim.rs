@@ -57,7 +57,8 @@ impl ClaimDesk {
         let suspects = self.blame.suspect_from()..self.blame.max_attempts;
         let skipped_crash_counts =
             if self.suspects.available_permits() == 0 { suspects } else { 0..0 };
-        Due { queue: self.queue.key(), skipped_crash_counts }
+        let agent_type = self.kit.committer.identity.agent_type.as_deref();
+        Due { queue: self.queue.key(), agent_type, skipped_crash_counts }
     }
 
     /// Claims a run for each place, as far as there are any, in the order of their messages.
@@ -128,7 +129,8 @@ impl ClaimDesk {
             None => (lease, None),
         };
         let watcher = committer.store.shared.feed.watch_hints(&stored.id);
-        let run = run.started(committer.identity.id, rules.run_for);
+        let agent_type = committer.identity.agent_type.as_deref().map(String::from);
+        let run = RunRow { agent_type, ..run.started(committer.identity.id, rules.run_for) };
         let progress = Progress::moving_lease(&stored, lease.token, run.clone(), Cause::Claim);
         Some((
             ClaimedRun { lease, place, suspicion, watcher, run, stored, unsettled: None, kept },

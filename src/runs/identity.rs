@@ -15,6 +15,8 @@ pub(crate) struct Identity {
     /// The name that operators see.
     pub name: Arc<str>,
     pub agent_name: Arc<str>,
+    /// The agent's Rust type, if it was given no name. See `clearance.rs`.
+    pub agent_type: Option<Arc<str>>,
     /// How long this replica may go unheard before others recover its runs.
     pub lease_period: Duration,
     pub has_webhooks: bool,

@@ -25,7 +25,7 @@
 //!   recovery     requeues, closes or fails a turn that no run will finish
 //!
 //! What those use
-//!   identity, leases, peers, queue, request, shutdown
+//!   clearance, identity, leases, peers, queue, request, shutdown
 //!
 //! chores/        the background loops
 //! service        puts it all together, for the handler
@@ -36,6 +36,7 @@ mod agent;
 mod cancel;
 mod chores;
 mod claim;
+mod clearance;
 mod commit;
 mod driver;
 mod failure;

@@ -19,6 +19,7 @@ use super::chores::rescuer::Rescuer;
 use super::chores::share::Share;
 use super::chores::sweeper::Sweeper;
 use super::claim::ClaimDesk;
+use super::clearance::Clearance;
 use super::commit::Committer;
 use super::driver::DriverKit;
 use super::identity::Identity;
@@ -38,6 +39,7 @@ pub(crate) struct Runs {
     pub acceptor: Arc<Acceptor>,
     pub canceler: Arc<Canceler>,
     pub shutdown: Shutdown,
+    pub clearance: Clearance,
     /// Most chores stop as soon as a shutdown begins. This stops those that runs need to their end.
     no_runs_left: CancellationToken,
     heartbeat_ended: CancellationToken,
@@ -91,15 +93,17 @@ impl Runs {
         });
         let (no_runs_left, (pulse, seen_pulse)) =
             (shutdown.stopped.child_token(), watch::channel(Pulse::default()));
+        let (finding, clearance) = Clearance::new(identity.agent_type.clone());
         let heartbeat = Heartbeat {
             db: store.db().clone(),
             identity: identity.clone(),
             resumes: options.resume.is_some(),
             draining: shutdown.draining.clone(),
             pulse,
+            finding,
         };
         let heartbeat_ended = heartbeat.start(no_runs_left.clone());
-        let runs = Self { acceptor, canceler, shutdown, no_runs_left, heartbeat_ended };
+        let runs = Self { acceptor, canceler, shutdown, clearance, no_runs_left, heartbeat_ended };
         runs.start_upkeep(seen_pulse);
         runs.start_claiming(&options);
         runs
@@ -118,6 +122,7 @@ impl Runs {
             recovery: recovery.clone(),
             leases: leases.clone(),
             pulse,
+            clearance: self.clearance.clone(),
             errands: errands("a task could not be recovered"),
         };
         let deadlines = Deadlines {
@@ -136,8 +141,8 @@ impl Runs {
         };
         let (lease_period, has_receipts) = (committer.identity.lease_period, rules.has_receipts);
         tokio::spawn(rescuer.run(stop()));
-        tokio::spawn(deadlines.run(stop()));
-        tokio::spawn(notifier.run(stop()));
+        self.spawn_once_cleared(deadlines.run(stop()));
+        self.spawn_once_cleared(notifier.run(stop()));
         tokio::spawn(Sweeper { store: store(), lease_period, has_receipts }.run(stop()));
     }
 
@@ -165,11 +170,21 @@ impl Runs {
             resumer: Arc::new(Resumer { kit: kit.clone(), blame }),
             share: options.max_runs.is_none().then(|| Share::new(Instant::now())),
         };
-        tokio::spawn(claimer.run());
+        self.spawn_once_cleared(claimer.run());
         if cfg!(feature = "metrics") && options.resume.is_some() {
             let census = Census { store: kit.committer.store.clone(), queue: queue.clone() };
             tokio::spawn(census.run(draining.clone()));
         }
+    }
+
+    /// For the chores that act on this agent's tasks.
+    fn spawn_once_cleared(&self, chore: impl Future<Output = ()> + Send + 'static) {
+        let granted = self.clearance.clone().granted();
+        tokio::spawn(async move {
+            if granted.await {
+                chore.await;
+            }
+        });
     }
 
     /// Ends the chores once the last run has finished by itself. Clients' streams stay open.

@@ -31,6 +31,7 @@ pub(super) fn write(belongings: &Belongings, record: &mut Value) {
         let run = &job.row;
         record["run"] = without_nulls(json!({
             "agent": run.agent,
+            "agentType": run.agent_type,
             "state": run.state,
             "acceptedAt": time_to_json(run.accepted_at),
             "acceptedVersion": run.accepted_version,
@@ -107,6 +108,7 @@ fn job(json: Json<'_>) -> Read<WholeJob> {
     Ok(WholeJob {
         row: RunRow {
             agent: fields.required("agent", name)?,
+            agent_type: fields.optional("agentType", name)?,
             state: fields.required("state", state)?,
             accepted_at: fields.required("acceptedAt", nanos)?,
             accepted_version: fields.required("acceptedVersion", count)?,

@@ -24,12 +24,21 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    /// Sends the deliveries of the agent with this name.
-    pub fn start(courier: Courier, agent: &Arc<str>) -> Self {
+    /// Sends the deliveries of the agent with this name, once `may_start` has said so.
+    pub fn start(
+        courier: Courier,
+        agent: &Arc<str>,
+        may_start: impl Future<Output = bool> + Send + 'static,
+    ) -> Self {
         let (stop, cut, dispatcher) =
             <(CancellationToken, CancellationToken, TaskTracker)>::default();
         tokio::spawn(BacklogCounter { store: courier.store.clone() }.run(stop.clone()));
-        dispatcher.spawn(Dispatcher::new(courier, agent.clone()).run(stop.clone(), cut.clone()));
+        let dispatching = Dispatcher::new(courier, agent.clone()).run(stop.clone(), cut.clone());
+        dispatcher.spawn(async move {
+            if may_start.await {
+                dispatching.await;
+            }
+        });
         dispatcher.close();
         Self { stop, cut, dispatcher }
     }

@@ -27,7 +27,8 @@ pub(super) fn jobs(dialect: Dialect) -> String {
          ELSE 'running' END AS state, replica_id, accepted_at, accepted_version, attempt, \
          CAST(0 AS BIGINT) AS crashes, phase = 'asked' AS has_asked, deadline_ms, \
          CAST(NULL AS BIGINT) AS refused_since_ms, checkpoint_version, cancel, key_id, headers, prior, \
-         checkpoint, checkpoint_task, {} AS request FROM a2a_runs r JOIN a2a_tasks t ON t.id = r.task_id \
+         checkpoint, checkpoint_task, CAST(NULL AS TEXT) AS agent_type, {} AS request \
+         FROM a2a_runs r JOIN a2a_tasks t ON t.id = r.task_id \
          WHERE CASE phase WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time \
          AND t.state IN ('input-required', 'auth-required') \
          ELSE t.lease_token = r.lease_token OR t.state = 'canceled' END)",

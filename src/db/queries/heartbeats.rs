@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use crate::db::sql::{Statement, durability, list_statements};
+use crate::db::sql::{LOCK_CLASS, Statement, durability, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 
-list_statements!(BEAT, ALL, ROLL_CALL, FORGET, LEAVE);
+list_statements!(BEAT, LOCK_TYPES, RIVAL_TYPE, ALL, ROLL_CALL, FORGET, LEAVE);
 
 /// What a replica says of itself.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -14,6 +14,8 @@ pub(crate) struct HeartbeatRow {
     pub id: i64,
     pub name: String,
     pub agent: String,
+    /// The type of an agent without a name, once no other is at work. It is not read back.
+    pub agent_type: Option<String>,
     pub period_ms: i64,
     /// One more each time.
     pub beat: i64,
@@ -29,10 +31,10 @@ pub(crate) struct HeartbeatRow {
 // The heartbeat commits as the runs' writes do, so it waits for a standby whenever they would.
 static BEAT: Statement = Statement::new(|dialect| {
     format!(
-        "INSERT INTO a2a_heartbeats (id, name, agent, period_ms, expires_ms, beat, resumes, has_lock) \
-         VALUES ($1, $2, $3, $4, {} + $4, $5, $6, $7) ON CONFLICT (id) DO UPDATE SET \
+        "INSERT INTO a2a_heartbeats (id, name, agent, period_ms, expires_ms, beat, resumes, has_lock, \
+         agent_type) VALUES ($1, $2, $3, $4, {} + $4, $5, $6, $7, nullif($9, '')) ON CONFLICT (id) DO UPDATE SET \
          expires_ms = excluded.expires_ms, beat = excluded.beat, resumes = excluded.resumes, \
-         has_lock = excluded.has_lock RETURNING {}",
+         has_lock = excluded.has_lock, agent_type = excluded.agent_type RETURNING {}",
         dialect.now_ms(),
         dialect.pick("$8", durability!("$8::bigint <> 0")),
     )
@@ -42,7 +44,38 @@ pub(crate) async fn beat(mut db: impl Fetch, row: &HeartbeatRow, is_relaxed: boo
     let (id, name, agent) = (Arg::Int(row.id), Arg::Text(&row.name), Arg::Text(&row.agent));
     let numbers =
         [row.period_ms, row.beat, row.resumes.into(), row.has_lock.into(), is_relaxed.into()];
-    db.fetch(BEAT.sql(), &[&[id, name, agent][..], &numbers.map(Arg::Int)].concat()).await.map(drop)
+    let agent_type = [Arg::Text(row.agent_type.as_deref().unwrap_or_default())];
+    let args = [&[id, name, agent][..], &numbers.map(Arg::Int), &agent_type].concat();
+    db.fetch(BEAT.sql(), &args).await.map(drop)
+}
+
+static LOCK_TYPES: Statement = Statement::new(|dialect| {
+    let lock =
+        format!("pg_advisory_xact_lock({LOCK_CLASS}, 'a2a_heartbeats'::regclass::oid::integer)");
+    dialect.pick("SELECT 0".into(), format!("SELECT 0::bigint FROM {lock}"))
+});
+
+// Each part on jobs has an index, so those that await input are never read.
+static RIVAL_TYPE: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT agent_type FROM a2a_heartbeats WHERE agent_type <> $1 AND expires_ms >= {} \
+         UNION ALL SELECT agent_type FROM a2a_jobs \
+         WHERE agent = '' AND state = 'queued' AND agent_type <> $1 \
+         UNION ALL SELECT agent_type FROM a2a_jobs \
+         WHERE replica_id IS NOT NULL AND state = 'running' AND agent_type <> $1 LIMIT 1",
+        dialect.now_ms(),
+    )
+});
+
+/// Another type of agent without a name that has a live replica or an unfinished run. No other caller
+/// gets an answer until this transaction ends.
+pub(in crate::db) async fn rival_type(mut db: impl Fetch, own: &str) -> Result<Option<String>> {
+    db.fetch(LOCK_TYPES.sql(), &[]).await?;
+    db.fetch(RIVAL_TYPE.sql(), &[Arg::Text(own)])
+        .await?
+        .first()
+        .map(|row| row.string(0))
+        .transpose()
 }
 
 /// What [`decode`] reads.
@@ -58,6 +91,7 @@ fn decode(row: &Row) -> Result<HeartbeatRow> {
         id: row.int(0)?,
         name: row.string(1)?,
         agent: row.string(2)?,
+        agent_type: None,
         period_ms: row.int(3)?,
         beat: row.int(4)?,
         resumes: row.int(5)? != 0,

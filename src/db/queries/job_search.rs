@@ -83,7 +83,8 @@ const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.st
 fn is_due(dialect: Dialect) -> String {
     format!(
         "{IN_QUEUE} AND r.crashes NOT BETWEEN $4 AND $5 AND coalesce(r.deadline_ms > {now}, true) \
-         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS}",
+         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS} \
+         AND ($7 = '' OR coalesce(r.agent_type, $7) = $7)",
         now = dialect.start_ms(),
     )
 }
@@ -91,6 +92,8 @@ fn is_due(dialect: Dialect) -> String {
 /// Which of a queue's jobs to look for.
 pub(crate) struct Due<'a> {
     pub queue: QueueKey<'a>,
+    /// A job is passed over if it has recorded another type than this.
+    pub agent_type: Option<&'a str>,
     /// A job is passed over if its count of crashes is one of these.
     pub skipped_crash_counts: std::ops::Range<i64>,
 }
@@ -98,7 +101,10 @@ pub(crate) struct Due<'a> {
 impl<'a> Due<'a> {
     fn args(&self, limit: usize) -> Vec<Arg<'a>> {
         let crashes = &self.skipped_crash_counts;
-        self.queue.with(&[crashes.start, crashes.end - 1, limit as i64].map(Arg::Int))
+        let mut args =
+            self.queue.with(&[crashes.start, crashes.end - 1, limit as i64].map(Arg::Int));
+        args.push(Arg::Text(self.agent_type.unwrap_or_default()));
+        args
     }
 }
 

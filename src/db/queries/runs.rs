@@ -10,7 +10,7 @@ use crate::model::run::{RunRow, StoredRequest};
 list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE);
 
 /// How many columns [`columns`] selects.
-pub(super) const WIDTH: usize = 11;
+pub(super) const WIDTH: usize = 12;
 pub(super) const REFUSED_FOR: usize = 9;
 pub(super) const CHECKPOINT_VERSION: usize = 10;
 
@@ -19,7 +19,7 @@ pub(super) fn columns(dialect: Dialect) -> String {
     format!(
         "r.agent, r.state, r.replica_id, r.accepted_at, r.accepted_version, r.attempt, r.crashes, \
          CAST(CAST(r.has_asked AS INTEGER) AS BIGINT), r.deadline_ms - {now}, \
-         {now} - r.refused_since_ms, r.checkpoint_version",
+         {now} - r.refused_since_ms, r.checkpoint_version, r.agent_type",
         now = dialect.now_ms(),
     )
 }
@@ -29,6 +29,7 @@ pub(super) fn decode(id: &str, row: &Row) -> Result<RunRow> {
         let state = serde_json::from_value(row.text(1)?.into());
         Ok(RunRow {
             agent: row.string(0)?,
+            agent_type: row.optional_string(11)?,
             state: state.map_err(|cause| Error::Invalid(cause.to_string()))?,
             replica_id: row.optional_int(2)?,
             accepted_at: row.int(3)?,

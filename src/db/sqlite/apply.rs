@@ -189,7 +189,7 @@ impl WriteStatement {
             Self::PutRun => {
                 const COLUMNS: &str = "agent, state, replica_id, accepted_at, accepted_version, \
                     attempt, crashes, has_asked, checkpoint_version, cancel, key_id, headers, \
-                    prior, checkpoint, checkpoint_task";
+                    prior, checkpoint, checkpoint_task, agent_type";
                 format!(
                     "INSERT OR REPLACE INTO a2a_jobs (task_id, deadline_ms, {COLUMNS}) SELECT :id, \
                      coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), run ->> '{}' \
@@ -207,7 +207,7 @@ impl WriteStatement {
             Self::UpdateRun => format!(
                 "UPDATE a2a_jobs SET state = run ->> 'state', replica_id = run ->> 'replica_id', \
                  attempt = run ->> 'attempt', crashes = run ->> 'crashes', \
-                 has_asked = run ->> 'has_asked', \
+                 has_asked = run ->> 'has_asked', agent_type = run ->> 'agent_type', \
                  deadline_ms = coalesce(deadline_ms, {now} + (run ->> 'deadline_in_ms')), \
                  run_at_ms = {now} + (run ->> 'delay_ms'), \
                  refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \

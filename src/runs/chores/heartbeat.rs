@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::pace::{PAUSE_AFTER_ERROR, watch_interval};
 use crate::db::queries::heartbeats::HeartbeatRow;
 use crate::db::{Database, Lifeline, timed_out};
+use crate::runs::clearance::Finding;
 use crate::runs::identity::Identity;
 use crate::runs::peers::Pulse;
 use crate::{Error, Result};
@@ -23,6 +24,10 @@ const BEATS_PER_PERIOD: u32 = 4;
 /// The beats stop once the runtime has run nothing for this many lease periods.
 const SILENT_PERIODS: u32 = 10;
 
+/// A rival is reported only after this many beats, this far apart, since it may be signing off.
+const BEATS_BESIDE_RIVAL: i64 = 10;
+const PAUSE_BESIDE_RIVAL: Duration = Duration::from_millis(100);
+
 pub(in crate::runs) struct Heartbeat {
     pub db: Arc<Database>,
     pub identity: Arc<Identity>,
@@ -30,6 +35,7 @@ pub(in crate::runs) struct Heartbeat {
     /// A replica that drains resumes nothing more, and says so.
     pub draining: CancellationToken,
     pub pulse: watch::Sender<Pulse>,
+    pub finding: watch::Sender<Finding>,
 }
 
 impl Heartbeat {
@@ -55,11 +61,14 @@ impl Heartbeat {
     }
 
     async fn run(self, stop: CancellationToken, last_sign: watch::Receiver<Instant>) -> Result<()> {
-        let Identity { id, name, agent_name, lease_period: period, .. } = &*self.identity;
+        let Identity { id, name, agent_name, agent_type, lease_period: period, .. } =
+            &*self.identity;
         let mut lifeline = Lifeline::new(self.db.clone(), *id);
         let (name, agent, period_ms) =
             (name.to_string(), agent_name.to_string(), self.identity.lease_ms());
-        let mut row = HeartbeatRow { id: *id, name, agent, period_ms, ..HeartbeatRow::default() };
+        let agent_type = agent_type.as_deref().map(String::from);
+        let mut row =
+            HeartbeatRow { id: *id, name, agent, agent_type, period_ms, ..HeartbeatRow::default() };
         let mut next_beat = Instant::now();
         while !stop.is_cancelled() {
             // The runtime has shut down, or the store is closed, so no run here will go on.
@@ -89,13 +98,14 @@ impl Heartbeat {
     /// Returns the time between this beat's start and the next's.
     async fn beat(&self, lifeline: &mut Lifeline, row: HeartbeatRow) -> Duration {
         let period = self.identity.lease_period;
-        match self.in_time(lifeline.beat(row)).await {
-            Ok(session) => {
+        let (may_have_rival, beats) = (*self.finding.borrow() != Finding::Clear, row.beat);
+        match self.in_time(lifeline.beat(row, may_have_rival)).await {
+            Ok(beat) => {
                 self.pulse.send_modify(|pulse| {
                     pulse.note_beat(Instant::now(), period);
-                    pulse.note_session(session);
+                    pulse.note_session(beat.lock_session);
                 });
-                period / BEATS_PER_PERIOD
+                self.note_rival(beat.rival, beats)
             }
             Err(error) => {
                 if !matches!(error, Error::Closed) {
@@ -105,6 +115,25 @@ impl Heartbeat {
                 (period / BEATS_PER_PERIOD).min(PAUSE_AFTER_ERROR)
             }
         }
+    }
+
+    /// Returns the time until the next beat.
+    fn note_rival(&self, rival: Option<String>, beats: i64) -> Duration {
+        let period = self.identity.lease_period;
+        let Some(rival) = rival else {
+            self.finding.send_replace(Finding::Clear);
+            return period / BEATS_PER_PERIOD;
+        };
+        if beats < BEATS_BESIDE_RIVAL {
+            return watch_interval(period).min(PAUSE_BESIDE_RIVAL);
+        }
+        if self.finding.send_replace(Finding::Rival(rival.clone())) == Finding::Unknown {
+            tracing::error!(
+                rival,
+                "another agent without a name is at work, so this one does none; `health` says more"
+            );
+        }
+        watch_interval(period)
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

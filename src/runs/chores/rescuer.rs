@@ -16,6 +16,7 @@ use crate::db::queries::runs;
 use crate::model::fate::Blame;
 use crate::model::reason::Reason;
 use crate::model::run::JobState;
+use crate::runs::clearance::Clearance;
 use crate::runs::identity::Identity;
 use crate::runs::leases::Leases;
 use crate::runs::peers::{Look, Peers, Pulse};
@@ -30,6 +31,7 @@ pub(in crate::runs) struct Rescuer {
     pub recovery: Arc<Recovery>,
     pub leases: Arc<Leases>,
     pub pulse: watch::Receiver<Pulse>,
+    pub clearance: Clearance,
     pub errands: Errands,
 }
 
@@ -57,7 +59,10 @@ impl Rescuer {
         }
         if now >= *next_upkeep {
             self.recover_own().await?;
-            if self.blame.is_none() && peers.has_nobody_to_resume(&pulse) {
+            if self.blame.is_none()
+                && self.clearance.is_granted()
+                && peers.has_nobody_to_resume(&pulse)
+            {
                 found = found.max(self.fail_unresumed().await?);
             }
             *next_upkeep = now + pause_after(found, upkeep_interval(period));
@@ -116,7 +121,9 @@ impl Rescuer {
     /// Returns how many jobs it found.
     async fn fail_unresumed(&self) -> Result<usize> {
         let queue = QueueKey { jobs: self.identity.jobs(&self.store), tied_to: None };
-        let (due, except) = (Due { queue, skipped_crash_counts: 0..0 }, self.errands.held_back());
+        let agent_type = self.identity.agent_type.as_deref();
+        let (due, except) =
+            (Due { queue, agent_type, skipped_crash_counts: 0..0 }, self.errands.held_back());
         let limit = TASKS_PER_ROUND as usize + except.len();
         let mut jobs = job_search::lock_due(self.store.db(), &due, limit).await?;
         jobs.retain(|job| !except.contains(&job.id));

@@ -2,6 +2,7 @@
 
 mod agents;
 mod owners;
+mod unnamed;
 
 use a2a::error_code::TASK_NOT_FOUND;
 use serde_json::json;
