@@ -91,7 +91,7 @@ impl PossibleCopy {
                 (Some(result_of(task, original.reply_id)), Until::FirstEvent)
             }
         };
-        Ok(Reply { store, follower, first, until, failure: None, stopped })
+        Ok(Reply { store, follower, first, opening: None, until, failure: None, stopped })
     }
 }
 

@@ -38,6 +38,7 @@ tokio::task_local! {
 pub(super) struct Gate {
     sdk: DefaultRequestHandler,
     has_users_push_store: bool,
+    is_configured: bool,
 }
 
 /// Every request except a send and a request for the extended card.
@@ -67,12 +68,13 @@ impl Gate {
             let configs = NoPushConfigs { has_webhooks, _installed: installed };
             sdk = sdk.with_push_notifications(configs, unused);
         }
+        let is_configured = !configure.is_empty();
         sdk = configure.into_iter().fold(sdk, |sdk, configure| configure(sdk));
         let has_users_push_store = was_installed.is_some_and(|ours| ours.strong_count() == 0);
         if has_users_push_store {
             tracing::error!("{USERS_PUSH_STORE}");
         }
-        Self { sdk, has_users_push_store }
+        Self { sdk, has_users_push_store, is_configured }
     }
 
     /// Fails if `configure` has done something that this handler cannot honour.
@@ -139,6 +141,10 @@ impl Gate {
         params: &ServiceParams,
         request: GetExtendedAgentCardRequest,
     ) -> Result<AgentCard, A2AError> {
+        // Only `configure` can declare the capability, and A2A names this error for one that is absent.
+        if !self.is_configured {
+            return Err(A2AError::unsupported_operation("this agent has no extended card"));
+        }
         self.sdk.get_extended_agent_card(params, request).await
     }
 }

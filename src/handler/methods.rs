@@ -9,6 +9,7 @@ use super::push_configs;
 use super::replica_handler::ReplicaHandler;
 use super::reply::{Reply, Until, with_history_length};
 use super::send::Sending;
+use super::validation::{check_history_length, check_send};
 use crate::SqlTaskStore;
 use crate::engine::follower::OnGap;
 use crate::runs::{Events, RequestInfo, already_ended};
@@ -39,6 +40,7 @@ impl RequestHandler for ReplicaHandler {
         request: GetTaskRequest,
     ) -> Result<Task, A2AError> {
         let store = admit(self, params, &request.tenant, Method::GetTask(&request)).await?;
+        check_history_length(request.history_length)?;
         let task = store.peek(&request.id).await?;
         Ok(with_history_length(task, request.history_length))
     }
@@ -49,6 +51,7 @@ impl RequestHandler for ReplicaHandler {
         request: ListTasksRequest,
     ) -> Result<ListTasksResponse, A2AError> {
         let store = admit(self, params, &request.tenant, Method::ListTasks(&request)).await?;
+        check_history_length(request.history_length)?;
         store.list(&request).await
     }
 
@@ -75,8 +78,15 @@ impl RequestHandler for ReplicaHandler {
         }
         let first = Some(StreamResponse::Task(task));
         let stopped = self.background.runs.shutdown.stopped.clone();
-        let reply =
-            Reply { store, follower, first, until: Until::TaskEnds, failure: None, stopped };
+        let reply = Reply {
+            store,
+            follower,
+            first,
+            opening: None,
+            until: Until::TaskEnds,
+            failure: None,
+            stopped,
+        };
         Ok(reply.into_stream(None))
     }
 
@@ -160,5 +170,6 @@ async fn send(
         params,
         is_streaming,
     };
+    check_send(&request)?;
     sending.reply_to(request).await
 }

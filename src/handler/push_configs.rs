@@ -28,7 +28,8 @@ pub(super) fn page(
     mut configs: Vec<TaskPushNotificationConfig>,
     request: &ListTaskPushNotificationConfigsRequest,
 ) -> Result<ListTaskPushNotificationConfigsResponse, A2AError> {
-    let offset = request.page_token.as_deref().map_or(Ok(0), str::parse::<usize>);
+    let token = request.page_token.as_deref().filter(|token| !token.is_empty());
+    let offset = token.map_or(Ok(0), str::parse::<usize>);
     let offset = offset.map_err(|_| A2AError::invalid_params("invalid page token"))?;
     let end = offset.saturating_add(resolve_page_size(request.page_size));
     let next_page_token = (end < configs.len()).then(|| end.to_string());
@@ -56,6 +57,7 @@ mod tests {
         for (size, token, ids, next) in [
             (None, None, "abc", None),
             (Some(2), None, "ab", Some("2")),
+            (Some(2), Some(""), "ab", Some("2")),
             (Some(2), Some("2"), "c", None),
             (Some(2), Some("1"), "bc", None),
             (Some(2), Some(&largest), "", None),

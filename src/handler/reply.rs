@@ -3,17 +3,30 @@
 //! All of it is read from the task's log. So clients see only what is committed, any replica can
 //! serve them, and a slow client never holds up the agent.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use a2a::{
-    A2AError, SendMessageConfiguration, SendMessageResponse, StreamResponse, Task, TaskState,
+    A2AError, Message, Role, SendMessageConfiguration, SendMessageResponse, StreamResponse, Task,
+    TaskState, TaskStatus,
 };
 use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::engine::follower::Follower;
-use crate::model::event::{is_last_event, status_of};
+use crate::model::event::{is_last_event, status_of, status_update};
 use crate::runs::{Events, FailureWatch};
 use crate::{SqlTaskStore, TaskQuery};
+
+/// A send with `returnImmediately` waits this long for the agent's first event, which may be a bare
+/// message that is the whole reply.
+const FIRST_EVENT_WAIT: Duration = Duration::from_millis(80);
+
+/// After a question, a blocking send waits this long for the turn to end. Most turns do at once, and
+/// the sender then finds a task that nothing holds.
+const TURN_END_WAIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Reply {
     /// Scoped to the client.
@@ -21,6 +34,8 @@ pub(super) struct Reply {
     pub follower: Follower,
     /// An event to give before those of the log, such as a snapshot.
     pub first: Option<StreamResponse>,
+    /// The task that a stream opens with, unless the agent's first event is a task or a bare message.
+    pub opening: Option<Arc<Task>>,
     pub until: Until,
     /// Set for a sender whose run is on this replica.
     pub failure: Option<FailureWatch>,
@@ -31,7 +46,7 @@ pub(super) struct Reply {
 /// How long a reply goes on.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Until {
-    /// For a repeated message whose turn is already over.
+    /// For a sender whose turn is already over.
     FirstEvent,
     /// For a sender.
     TurnEnds,
@@ -41,46 +56,94 @@ pub(super) enum Until {
 
 impl Reply {
     pub fn into_stream(self, history_length: Option<i32>) -> Events {
-        let events = stream::try_unfold(Some(Box::new(self)), move |reply| async move {
-            let Some(mut reply) = reply else {
+        let events = stream::try_unfold(Some((Box::new(self), true)), move |state| async move {
+            let Some((mut reply, is_first)) = state else {
                 return Ok(None);
             };
-            Ok(reply.next().await?.map(|event| {
-                let reply = (!is_last_event(&event)).then_some(reply);
-                match event {
-                    StreamResponse::Task(task) => {
-                        (StreamResponse::Task(with_history_length(task, history_length)), reply)
-                    }
-                    event => (event, reply),
+            let event = match reply.next_or_opening().await? {
+                None => return Ok(None),
+                Some(StreamResponse::Task(task)) => {
+                    StreamResponse::Task(with_history_length(task, history_length))
                 }
-            }))
+                Some(StreamResponse::Message(message)) if !is_first => {
+                    Box::pin(reply.as_status(message)).await?
+                }
+                Some(event) => event,
+            };
+            let rest = (!is_last_event(&event)).then_some((reply, false));
+            Ok(Some((event, rest)))
         });
         events.boxed()
     }
 
-    /// The one response to a blocking send.
+    async fn next_or_opening(&mut self) -> Result<Option<StreamResponse>, A2AError> {
+        let event = self.next().await?;
+        let can_open = matches!(event, Some(StreamResponse::Task(_) | StreamResponse::Message(_)));
+        let Some(task) = self.opening.take().filter(|_| !can_open) else {
+            return Ok(event);
+        };
+        if event.is_none() {
+            self.until = Until::FirstEvent;
+        }
+        self.first = event;
+        Ok(Some(StreamResponse::Task(Arc::unwrap_or_clone(task))))
+    }
+
+    /// A2A allows no bare message in a stream that has opened with a task, so it goes in a status.
+    async fn as_status(&self, reply: Message) -> Result<StreamResponse, A2AError> {
+        let task = self.stored_task().await?;
+        // A bare reply completes a new task. Any other task may have been completed by a later turn.
+        let history = task.history.iter().flatten().rev();
+        let mut later = history.take_while(|it| it.message_id != reply.message_id);
+        let completes =
+            task.status.state == TaskState::Completed && later.all(|it| it.role != Role::User);
+        let state = if completes { TaskState::Completed } else { TaskState::Working };
+        let status = TaskStatus { state, message: Some(reply), ..task.status };
+        Ok(status_update(&task.id, &task.context_id, &status))
+    }
+
+    async fn stored_task(&self) -> Result<Task, A2AError> {
+        Ok(self.store.peek(self.follower.task_id()).await?)
+    }
+
+    /// The one response to a send that does not stream.
     pub async fn into_response(
         mut self,
         configuration: Option<&SendMessageConfiguration>,
     ) -> Result<SendMessageResponse, A2AError> {
         let returns_at_once = configuration.is_some_and(|it| it.return_immediately == Some(true));
+        let mut deadline = returns_at_once.then(|| Instant::now() + FIRST_EVENT_WAIT);
         let mut response = None;
-        while let Some(event) = self.next().await? {
+        while let Some(event) = self.next_before(deadline).await? {
+            if status_of(&event).is_some_and(|it| it.state == TaskState::InputRequired) {
+                deadline.get_or_insert(Instant::now() + TURN_END_WAIT);
+            }
             let is_final;
             (response, is_final) = blocking_response(event, returns_at_once);
-            if is_final {
+            if is_final || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 break;
             }
         }
         let task = match response {
             Some(SendMessageResponse::Task(task)) => task,
             Some(message) => return Ok(message),
-            None => self.store.peek(self.follower.task_id()).await?,
+            None => self.stored_task().await?,
         };
         Ok(SendMessageResponse::Task(with_history_length(
             task,
             configuration.and_then(|it| it.history_length),
         )))
+    }
+
+    /// `None` also once the deadline has passed.
+    async fn next_before(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<Option<StreamResponse>, A2AError> {
+        match deadline {
+            Some(deadline) => timeout_at(deadline, self.next()).await.unwrap_or(Ok(None)),
+            None => self.next().await,
+        }
     }
 
     async fn next(&mut self) -> Result<Option<StreamResponse>, A2AError> {
@@ -125,7 +188,7 @@ impl Reply {
 }
 
 /// What a blocking sender would get if `event` were the last of its turn, and whether it gets that
-/// now. `None` stands for the task as it is stored. These are the rules of the SDK's handler.
+/// now. `None` stands for the task as it is stored.
 fn blocking_response(
     event: StreamResponse,
     returns_at_once: bool,

@@ -1,7 +1,7 @@
 //! Takes a client's message from the gate to its reply. A new message opens a turn, and a repeated
 //! one joins the turn that it opened before.
 
-use a2a::{A2AError, SendMessageRequest, StreamResponse};
+use a2a::{A2AError, SendMessageRequest, StreamResponse, Task};
 use a2a_server::ServiceParams;
 
 use super::copies::Copies;
@@ -71,12 +71,13 @@ impl Sending<'_> {
             push_config: configuration.and_then(|it| it.task_push_notification_config),
             receipt,
         };
-        let Accepted { row, queued_task, failure } = self.runs.acceptor.accept(turn).await?;
+        let Accepted { row, task, is_queued, failure } = self.runs.acceptor.accept(turn).await?;
         Ok(Reply {
             store: self.store.clone(),
             follower: self.store.follower(watcher, &row, OnGap::Snapshot),
             // The sender of a queued message learns its task's id at once, so that it can cancel.
-            first: queued_task.map(StreamResponse::Task),
+            first: is_queued.then(|| StreamResponse::Task(Task::clone(&task))),
+            opening: (self.is_streaming && !is_queued).then_some(task),
             until: Until::TurnEnds,
             failure,
             stopped: self.runs.shutdown.stopped.clone(),

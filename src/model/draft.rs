@@ -97,20 +97,9 @@ impl Draft {
         self.unsaved.weight
     }
 
-    /// Does what the SDK's handler does with the event. A message also joins the history.
+    /// Applies one of the agent's events. A bare message joins the history.
     pub fn apply(&mut self, mut event: StreamResponse, now: i64) -> Result<(), Rejection> {
-        let (task_id, status) = match &mut event {
-            StreamResponse::Task(task) => (&task.id, Some(&mut task.status)),
-            StreamResponse::StatusUpdate(update) => (&update.task_id, Some(&mut update.status)),
-            StreamResponse::ArtifactUpdate(update) => (&update.task_id, None),
-            StreamResponse::Message(_) => (&self.row.id, None),
-        };
-        if *task_id != self.row.id {
-            return Err(Rejection::InvalidResponse);
-        }
-        if let Some(status) = status {
-            status.timestamp.get_or_insert(time::date_time(now));
-        }
+        self.fill_in(&mut event, now)?;
         let (text, weight) = self.encode(&event)?;
         let payload = match &event {
             StreamResponse::Task(task) => self.replace(task, now)?,
@@ -125,7 +114,8 @@ impl Draft {
     }
 
     /// Stores a reply that is the whole answer to a new task, which it completes.
-    pub fn complete_with(&mut self, reply: Message, now: i64) -> Result<(), Rejection> {
+    pub fn complete_with(&mut self, mut reply: Message, now: i64) -> Result<(), Rejection> {
+        reply.context_id = Some(self.row.context_id.clone());
         let timestamp = Some(time::date_time(now));
         let status = TaskStatus { state: TaskState::Completed, message: None, timestamp };
         let event = StreamResponse::Message(reply.clone());
@@ -238,6 +228,36 @@ impl Draft {
             segment: (rewrite != Some(Rewrite::Diverged)).then(|| Arc::new(segment)),
             snapshot: stays_open.then(|| Snapshot::of(self.task.clone())).transpose()?,
         })
+    }
+
+    /// Adds what A2A requires of the event and the agent may have left out. The context is the client's
+    /// to choose, so no event changes it.
+    fn fill_in(&self, event: &mut StreamResponse, now: i64) -> Result<(), Rejection> {
+        let (task_id, context_id, status) = match event {
+            StreamResponse::Task(task) => {
+                // Readers take a task event for the whole task, so what is unchanged is spelled out.
+                task.history = task.history.take().or_else(|| self.task.history.clone());
+                task.artifacts = task.artifacts.take().or_else(|| self.task.artifacts.clone());
+                task.metadata = task.metadata.take().or_else(|| self.task.metadata.clone());
+                (&task.id, &mut task.context_id, Some(&mut task.status))
+            }
+            StreamResponse::StatusUpdate(it) => {
+                (&it.task_id, &mut it.context_id, Some(&mut it.status))
+            }
+            StreamResponse::ArtifactUpdate(it) => (&it.task_id, &mut it.context_id, None),
+            StreamResponse::Message(it) => {
+                (&self.row.id, it.context_id.get_or_insert_default(), None)
+            }
+        };
+        if *task_id != self.row.id {
+            return Err(Rejection::InvalidResponse);
+        }
+        context_id.clone_from(&self.row.context_id);
+        if let Some(status) = status {
+            status.timestamp.get_or_insert(time::date_time(now));
+            status.message = status.message.take().map(|message| self.row.addressed(message));
+        }
+        Ok(())
     }
 
     fn encode(&self, event: &StreamResponse) -> Result<(String, usize)> {

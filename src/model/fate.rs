@@ -25,7 +25,7 @@ pub(crate) enum Fate {
 pub(crate) fn fate(run: &RunRow, reason: Reason) -> Fate {
     match run {
         RunRow { replica_id: None, .. } | RunRow { state: JobState::Stopped, .. } => Fate::Stay,
-        // The task's state would mislead here: it shows INPUT_REQUIRED until an answer's first status.
+        // The task's state could mislead here: at format 2 it kept the question until an answer's first status.
         RunRow { has_asked: true, .. } => Fate::Close,
         RunRow { is_resumable: true, attempt, crashes, .. } if reason != Reason::AgentError => {
             let (attempt, crashes) = (attempt.saturating_add(1), crashes.saturating_add(1));

@@ -133,9 +133,12 @@ impl Planner<'_> {
             Op::Update(..) | Op::Modify(..) | Op::Edit(_) | Op::Cancel(_) | Op::Push(_) => {
                 Err(Error::not_found(&write.id).into())
             }
-            Op::Delete | Op::Expire { .. } | Op::Trim { .. } | Op::Fail { .. } | Op::Assign(_) => {
-                Ok(Plan::leaving(None))
-            }
+            Op::Delete
+            | Op::EndTurn { .. }
+            | Op::Expire { .. }
+            | Op::Trim { .. }
+            | Op::Fail { .. }
+            | Op::Assign(_) => Ok(Plan::leaving(None)),
         }
     }
 
@@ -187,6 +190,7 @@ impl Planner<'_> {
             Op::Accept(accept) if accept.new_context.is_some() => Err(self.already_exists()),
             Op::Accept(accept) => self.accept_answer(view, accept, push),
             Op::Advance(progress) => self.advance(view, progress),
+            Op::EndTurn { wait_ms } => self.end_turn(view, *wait_ms),
             Op::Push(edit) => {
                 let before = push.ok_or(PlanError::NeedsPushConfigs)?;
                 let registers = matches!(write.announce, Announce::Register(_));

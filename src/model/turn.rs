@@ -5,6 +5,7 @@ use std::sync::Arc;
 use a2a::{Message, Task, TaskState, TaskStatus};
 
 use super::body::to_json;
+use super::draft::Draft;
 use super::mutation::{Content, Log, Mutation, Related};
 use super::plan::{Plan, PlanError, Planned, Planner, loaded};
 use super::push::{PushEdit, PushRow};
@@ -65,7 +66,7 @@ impl Planner<'_> {
         history.push(accept.message.clone());
         let prior = Prior { status: task.status.clone(), message_count: view.row.message_count };
         // A client that still saw the question would think that its answer was lost.
-        if accept.run.state == JobState::Queued {
+        if is_interrupted(state) || accept.run.state == JobState::Queued {
             task.status = submitted(self.write.now.max(view.row.updated_at));
         }
         self.open_turn(self.replace(view, &Arc::new(task))?, accept, configs, Some(prior))
@@ -109,6 +110,19 @@ impl Planner<'_> {
         };
         let mutation = Mutation::Update { before, row, content: progress.content.clone(), related };
         Ok(Plan::applying(mutation, progress.snapshot.clone()))
+    }
+
+    /// Leaves the task as it is if its turn has ended meanwhile, or has gone on.
+    pub(super) fn end_turn(self, view: &TaskView, wait_ms: Option<i64>) -> Planned {
+        if view.row.lease_token.is_none() || !is_interrupted(&view.row.state) {
+            return Ok(Plan::leaving(Some(view)));
+        }
+        let task = view.snapshot.as_ref().ok_or(PlanError::NeedsTask)?.task.clone();
+        let mut draft = Draft::new(view.row.clone(), task, self.rules.max_task_bytes);
+        draft.release(self.write.now)?;
+        let progress = draft.take_progress(self.write.write_id, self.write.now)?;
+        let run = Some(RunEdit::awaiting(&progress.row, wait_ms));
+        self.advance(view, &Progress { run, ..progress })
     }
 
     /// Whoever then deletes the job tells the agent, so that it is told once.

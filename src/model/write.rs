@@ -114,6 +114,11 @@ pub(crate) enum Op {
     },
     Accept(Arc<Accept>),
     Advance(Arc<Progress>),
+    /// Ends the open turn of a task that asks for input or credentials, and so stops its run. The task
+    /// then waits for the answer, for up to this long.
+    EndTurn {
+        wait_ms: Option<i64>,
+    },
     Push(PushEdit),
     /// Gives the task this agent, unless it has one.
     Assign(Arc<str>),

@@ -24,8 +24,8 @@ use crate::model::state::is_interrupted;
 use crate::model::write::{Op, Snapshot, TaskView};
 use crate::{Error, Result, SqlTaskStore};
 
-/// A client sees INPUT_REQUIRED a moment before the turn that asked has ended. So a quick answer
-/// waits this long for that turn's lease before it is refused.
+/// A client sees a question before the turn that asked has ended, and some turns never end by
+/// themselves. So an answer waits this long for that turn, and then ends it.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// A message that the handler has admitted.
@@ -43,8 +43,10 @@ pub(crate) struct NewTurn {
 /// A message that is committed.
 pub(crate) struct Accepted {
     pub row: TaskRow,
-    /// The task, if its run has to wait for room.
-    pub queued_task: Option<Task>,
+    /// The task as that commit left it.
+    pub task: Arc<Task>,
+    /// Whether its run has to wait for room.
+    pub is_queued: bool,
     /// `None` if the run is queued, and may start on any replica.
     pub failure: Option<FailureWatch>,
 }
@@ -88,7 +90,7 @@ impl Acceptor {
             run: RunRow { accepted_at: row.updated_at, accepted_version: row.version, ..run },
             stored: row.clone(),
             shown_task: shown_at_start(&task, prior.as_ref(), is_streaming),
-            task,
+            task: task.clone(),
             prior_status: prior.map(|prior| prior.status),
             message,
             info,
@@ -96,7 +98,7 @@ impl Acceptor {
             failure: Some(failure),
         };
         RunDriver::spawn(&self.kit, start);
-        Ok(Accepted { row, queued_task: None, failure: Some(failure_watch) })
+        Ok(Accepted { row, task, is_queued: false, failure: Some(failure_watch) })
     }
 
     async fn commit_and_queue(
@@ -118,7 +120,7 @@ impl Acceptor {
             (row, task, Some(failure_watch))
         };
         self.queue.note_queued();
-        Ok(Accepted { row, queued_task: Some(Task::clone(&task)), failure })
+        Ok(Accepted { row, task, is_queued: true, failure })
     }
 
     /// The write that stores the message. Its request is stored too, if the run may start from the queue.
@@ -171,10 +173,16 @@ impl Acceptor {
             if let Some(Snapshot { task, .. }) = snapshot.filter(|_| outcome.changed) {
                 return Ok((row, task, outcome.prior.map(|prior| *prior)));
             }
-            if let Some(refusal) = refusal(id, &row.state, Instant::now() >= deadline) {
+            if let Some(refusal) = refusal(id, &row.state) {
                 return Err(refusal);
             }
-            tokio::time::sleep_until(backoff.next().min(deadline)).await;
+            if Instant::now() < deadline {
+                tokio::time::sleep_until(backoff.next().min(deadline)).await;
+            } else {
+                let wait_ms = self.kit.rules.await_input_for.map(|wait| wait.as_millis() as i64);
+                let write = self.kit.committer.identity.write(store, id, Op::EndTurn { wait_ms });
+                store.submit("end_turn", write).await?;
+            }
         }
     }
 }
@@ -192,11 +200,11 @@ async fn push_row(turn: &NewTurn) -> Result<Option<PushRow>> {
 
 /// What to tell the sender of a message that its task did not take. `None` means to try again.
 /// The codes and the words are the SDK's.
-fn refusal(id: &str, state: &TaskState, has_waited: bool) -> Option<A2AError> {
+fn refusal(id: &str, state: &TaskState) -> Option<A2AError> {
     if state.is_terminal() {
         return Some(already_ended(id));
     }
-    let is_busy = !is_interrupted(state) || has_waited;
+    let is_busy = !is_interrupted(state);
     is_busy
         .then(|| A2AError::invalid_request(format!("task execution is already in progress: {id}")))
 }
@@ -214,15 +222,14 @@ mod tests {
 
     #[test]
     fn only_an_answer_to_a_question_waits_for_the_open_turn() {
-        for (state, has_waited, code) in [
-            (Completed, false, Some(UNSUPPORTED_OPERATION)),
-            (Working, false, Some(INVALID_REQUEST)),
-            (Submitted, false, Some(INVALID_REQUEST)),
-            (InputRequired, false, None),
-            (AuthRequired, false, None),
-            (InputRequired, true, Some(INVALID_REQUEST)),
+        for (state, code) in [
+            (Completed, Some(UNSUPPORTED_OPERATION)),
+            (Working, Some(INVALID_REQUEST)),
+            (Submitted, Some(INVALID_REQUEST)),
+            (InputRequired, None),
+            (AuthRequired, None),
         ] {
-            assert_eq!(refusal("t", &state, has_waited).map(|it| it.code), code, "{state:?}");
+            assert_eq!(refusal("t", &state).map(|it| it.code), code, "{state:?}");
         }
     }
 }

@@ -122,7 +122,11 @@ impl Canceler {
             }
         };
         let canceled = FullTask { row, task: outcome.into_task(id)? };
-        self.call_agent(store, canceled, info, run, Keep::All).await
+        // The task is canceled whatever the agent does, and that is what the client must hear.
+        if let Err(error) = self.call_agent(store, canceled, info, run, Keep::All).await {
+            tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
+        }
+        Ok(())
     }
 
     pub(super) fn is_in_hand(&self, id: &str) -> bool {

@@ -5,6 +5,9 @@ use std::time::Duration;
 use crate::model::fate::Blame;
 use crate::model::limits::MAX_CHECKPOINT_BYTES;
 
+/// These change what a message means, and hold no secret. The last is A2A 0.3's spelling.
+const PROTOCOL_HEADERS: [&str; 3] = ["a2a-extensions", "a2a-version", "x-a2a-extensions"];
+
 /// What the handler's builder collects for runs. Its methods explain each field.
 #[derive(Clone)]
 pub(crate) struct RunOptions {
@@ -45,7 +48,11 @@ pub struct ResumeOptions {
 
 impl Default for ResumeOptions {
     fn default() -> Self {
-        Self { max_attempts: 5, max_checkpoint_bytes: 4 << 20, headers: Vec::new() }
+        Self {
+            max_attempts: 5,
+            max_checkpoint_bytes: 4 << 20,
+            headers: PROTOCOL_HEADERS.map(String::from).into(),
+        }
     }
 }
 
@@ -69,7 +76,8 @@ impl ResumeOptions {
     }
 
     /// Adds a header, in any letter case, to those that are stored until the turn ends. A run that
-    /// was queued or resumed gets no others. Default: none.
+    /// was queued or resumed gets no others. Default: `A2A-Extensions`, `X-A2A-Extensions` and
+    /// `A2A-Version`, which are always stored.
     ///
     /// They are encrypted if the store has keys, and may take 64 KiB in all.
     pub fn header(mut self, name: impl Into<String>) -> Self {

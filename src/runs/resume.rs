@@ -151,7 +151,7 @@ impl Resumer {
             Some(json) => Some(decode::<Task>(id, "checkpoint", json.as_bytes())?),
             None => content::task_at(db, id, version).await?,
         };
-        // At the checkpoint, the task may still show the question that this turn answers. Clients
+        // A checkpoint from format 2 may still show the question that this turn answers. Clients
         // have since seen work begin, and would think that they were being asked again.
         if let Some(task) = &mut task
             && prior.is_some_and(|prior| prior.status == task.status)

@@ -48,7 +48,7 @@ pub(super) struct TurnDraft {
     /// What becomes of the job, if the turn has been failed.
     failing: Option<RunEdit>,
     output: Output,
-    /// An answer that has to queue shows as SUBMITTED. This is the status from before that, which
+    /// A task shows SUBMITTED once its answer is accepted. This is the status from before that, which
     /// comes back if the agent ends its stream without giving one.
     hidden_status: Option<TaskStatus>,
     /// The agent's latest state, until it is committed.
@@ -175,7 +175,8 @@ impl TurnDraft {
         taken.map_err(StepError::Refused)
     }
 
-    fn apply(&mut self, event: StreamResponse) -> Result<(), A2AError> {
+    fn apply(&mut self, mut event: StreamResponse) -> Result<(), A2AError> {
+        let is_echo = self.correct_echo(&mut event);
         let state = status_of(&event).map(|status| status.state.clone());
         let is_message = matches!(event, StreamResponse::Message(_));
         match (self.output, event) {
@@ -190,7 +191,7 @@ impl TurnDraft {
         }
         self.output = if is_message { Output::BareMessage } else { Output::TaskEvents };
         self.at_barrier = state.is_some();
-        if let Some(state) = state {
+        if let Some(state) = state.filter(|_| !is_echo) {
             self.hidden_status = None;
             self.run.has_asked = state == TaskState::InputRequired;
             let wait = self.rules.await_input_for.filter(|_| is_interrupted(&state));
@@ -198,6 +199,22 @@ impl TurnDraft {
                 wait.map(|wait| self.input_deadline.unwrap_or(Instant::now() + wait));
         }
         Ok(())
+    }
+
+    /// Many agents begin by emitting the task that they were shown. That has the old question, and may
+    /// lack the answer, so as it stands it would ask again. Returns whether `event` is such a task.
+    fn correct_echo(&self, event: &mut StreamResponse) -> bool {
+        let StreamResponse::Task(task) = event else {
+            return false;
+        };
+        let is_echo = self.hidden_status.as_ref() == Some(&task.status);
+        if is_echo {
+            let stored = self.draft.task();
+            task.status = stored.status.clone();
+            task.history
+                .take_if(|shown| stored.history.as_ref().is_some_and(|it| it.starts_with(shown)));
+        }
+        is_echo
     }
 
     fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), A2AError> {

@@ -71,6 +71,7 @@ mod replicas;
 mod resuming;
 mod retention;
 mod sources;
+mod specification;
 mod storage;
 mod tasks;
 mod testing;
