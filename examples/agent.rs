@@ -27,7 +27,7 @@ struct Args {
     /// Allow webhooks on loopback and private addresses, for trying things out
     #[arg(long)]
     local_webhooks: bool,
-    /// Run a message once, however often it is sent
+    /// Run a message once, however often it is sent. --resume does that too
     #[arg(long)]
     deduplicate: bool,
     /// Go on with a run on another server when this one dies or stops

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 
 use crate::model::draft::Rejection;
 use crate::model::run::CancelRequest;
+use crate::model::setback::{Setback, shutting_down};
 use crate::model::write::Op;
 use crate::{Error, SqlPushConfigStore, SqlTaskStore, TaskQuery};
 
@@ -115,6 +116,14 @@ impl From<Error> for A2AError {
             Error::Invalid(reason) => Self::invalid_params(reason),
             Error::Terminal { .. } | Error::Conflict { .. } => {
                 Self::invalid_request(error.to_string())
+            }
+            Error::Closed => shutting_down(None),
+            Error::Unavailable(_) => {
+                Setback::StoreUnavailable.error(error.into_client_message(), None)
+            }
+            Error::OutcomeUnknown { ref id, .. } => {
+                let id = id.clone();
+                Setback::OutcomeUnknown.error(error.into_client_message(), Some(&id))
             }
             error => Self::internal(error.into_client_message()),
         }

@@ -262,17 +262,18 @@ impl ReplicaHandlerBuilder {
         self
     }
 
-    /// Runs a message once however often it is sent within a day, on whichever replicas.
+    /// Runs a message once however often it is sent within a day, on whichever replicas. This is the
+    /// default with [resuming](Self::resume) on.
     ///
     /// A copy has the same `messageId`, `taskId`, owner and tenant, and gets what the first gets.
     /// With other content it is refused. An id under 16 bytes is never taken for a copy.
     pub fn deduplicate(self) -> Self {
-        self.deduplicate_for(Duration::from_secs(24 * 60 * 60))
+        self.deduplicate_for(RunOptions::DEDUPLICATE_FOR)
     }
 
-    /// As [`Self::deduplicate`], for another time than a day.
-    pub fn deduplicate_for(mut self, time: Duration) -> Self {
-        self.runs.deduplicate_for = Some(time.min(LONGEST_WAIT));
+    /// As [`Self::deduplicate`], for another time than a day. `None` turns it off.
+    pub fn deduplicate_for(mut self, time: impl Into<Option<Duration>>) -> Self {
+        self.runs.deduplicate_for = Some(time.into().map(|time| time.min(LONGEST_WAIT)));
         self
     }
 
@@ -348,7 +349,8 @@ impl ReplicaHandlerBuilder {
         });
         let Identity { name, agent_name, lease_period, has_webhooks, .. } = &*identity;
         let gate = Gate::new(self.configure, *has_webhooks);
-        let copies = self.runs.deduplicate_for.map(|time| Copies::new(agent_name.clone(), time));
+        let copies =
+            self.runs.keep_receipts_for().map(|time| Copies::new(agent_name.clone(), time));
         let runs = Runs::start(self.agent, &store, &identity, self.runs);
         let outbox = self.push.map(|config| {
             let sending = SentBy::Replica { name: name.clone(), lease_period: *lease_period };

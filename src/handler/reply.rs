@@ -17,8 +17,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::engine::follower::Follower;
 use crate::model::event::{is_last_event, status_of, status_update};
+use crate::model::setback::Setback;
 use crate::runs::{Events, FailureWatch};
-use crate::{SqlTaskStore, TaskQuery};
+use crate::{Error, SqlTaskStore, TaskQuery};
 
 /// A send with `returnImmediately` waits this long for the agent's first event, which may be a bare
 /// message that is the whole reply.
@@ -103,7 +104,25 @@ impl Reply {
     }
 
     async fn stored_task(&self) -> Result<Task, A2AError> {
-        Ok(self.store.peek(self.follower.task_id()).await?)
+        self.store.peek(self.follower.task_id()).await.map_err(|error| self.explain(error))
+    }
+
+    /// A server closes its store right after its shutdown, while replies may still be reading.
+    fn explain(&self, error: Error) -> A2AError {
+        match error {
+            Error::Closed => self.cut_short(),
+            error if error.is_transient() && self.stopped.is_cancelled() => self.cut_short(),
+            error => error.into(),
+        }
+    }
+
+    /// The task goes on elsewhere, so the client is told to subscribe.
+    fn cut_short(&self) -> A2AError {
+        let id = self.follower.task_id();
+        let is_subscriber = self.until == Until::TaskEnds;
+        let setback = if is_subscriber { Setback::ShuttingDown } else { Setback::HandedOver };
+        setback
+            .error(format!("The server is shutting down; subscribe to task {id} again"), Some(id))
     }
 
     /// The one response to a send that does not stream.
@@ -168,7 +187,7 @@ impl Reply {
                     }
                 }
                 Ok(None) if is_sender && !self.follower.is_leased() => return Ok(None),
-                Ok(None) if has_stopped => return Err(cut_short(self.follower.task_id())),
+                Ok(None) if has_stopped => return Err(self.cut_short()),
                 Ok(None) => tokio::select! {
                     biased;
                     () = self.follower.arrival() => {}
@@ -181,7 +200,7 @@ impl Reply {
                 // A run waits out a database outage, so its sender does too.
                 Err(error) if error.is_transient() && is_sender && !self.stopped.is_cancelled() => {
                 }
-                Err(error) => return Err(error.into()),
+                Err(error) => return Err(self.explain(error)),
             }
         }
     }
@@ -201,11 +220,6 @@ fn blocking_response(
         StreamResponse::Task(task) => (Some(SendMessageResponse::Task(task)), is_last),
         _ => (None, is_last),
     }
-}
-
-/// The task goes on elsewhere, so the client is told to subscribe. Sending again would run it twice.
-fn cut_short(id: &str) -> A2AError {
-    A2AError::internal(format!("The server is shutting down; subscribe to task {id} again"))
 }
 
 /// Cuts the task's history to the length that the client asked for.

@@ -28,6 +28,7 @@ mod restore;
 pub(crate) mod row;
 pub(crate) mod run;
 pub(crate) mod scope;
+pub(crate) mod setback;
 mod side_effects;
 pub(crate) mod state;
 #[cfg(test)]

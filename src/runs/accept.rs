@@ -13,13 +13,13 @@ use super::leases::Lease;
 use super::options::ResumeOptions;
 use super::queue::{QueuePlace, RunQueue};
 use super::request::{SendRequest, shown_at_start};
-use super::shutdown::shutting_down;
 use super::tied::TiedRuns;
 use crate::db::Backoff;
 use crate::model::push::PushRow;
 use crate::model::receipt::Receipt;
 use crate::model::row::TaskRow;
 use crate::model::run::{Accept, JobState, Prior, RunRow};
+use crate::model::setback::shutting_down;
 use crate::model::state::is_interrupted;
 use crate::model::write::{Op, Snapshot, TaskView};
 use crate::{Error, Result, SqlTaskStore};
@@ -63,16 +63,19 @@ impl Acceptor {
     pub async fn accept(self: &Arc<Self>, turn: NewTurn) -> Result<Accepted, A2AError> {
         // The lease comes before the check, so a shutdown either refuses this message or waits for it.
         let (acceptor, lease) = (self.clone(), self.kit.leases.reserve(&turn.task_id));
+        let task_id = turn.request.message.task_id.clone();
         if self.draining.is_cancelled() {
-            return Err(shutting_down());
+            return Err(shutting_down(task_id.as_deref()));
         }
         // Spawned, so that the run still starts if the client hangs up during the commit.
         let accepted = tokio::spawn(async move { acceptor.commit_and_start(turn, lease).await });
-        accepted.await.unwrap_or_else(|_| Err(shutting_down()))
+        accepted.await.unwrap_or_else(|_| Err(shutting_down(task_id.as_deref())))
     }
 
     async fn commit_and_start(&self, turn: NewTurn, lease: Lease) -> Result<Accepted, A2AError> {
-        let place = self.queue.enter(&turn.task_id).await?;
+        let Some(place) = self.queue.enter(&turn.task_id).await? else {
+            return Err(self.queue.refusal(turn.request.message.task_id.as_deref()));
+        };
         let accept = self.plan(&turn, &place, lease.token).await?;
         if place.must_wait() {
             return self.commit_and_queue(turn, accept, lease).await;

@@ -14,7 +14,6 @@ use tokio_util::task::TaskTracker;
 use super::agent::{DurableAgent, RunContext, panicked};
 use super::identity::Identity;
 use super::request::RequestInfo;
-use super::shutdown::shutting_down;
 use crate::db::queries::runs::{self, Taken};
 use crate::engine::clock;
 use crate::model::body::to_json;
@@ -22,6 +21,7 @@ use crate::model::draft::Draft;
 use crate::model::event::{is_last_event, status_of};
 use crate::model::row::{FullTask, TaskRow};
 use crate::model::run::CancelRequest;
+use crate::model::setback::shutting_down;
 use crate::model::write::Op;
 use crate::{Error, Result, SqlTaskStore};
 
@@ -80,15 +80,15 @@ impl Canceler {
             state if state.is_terminal() => return Err(A2AError::task_not_cancelable(&id)),
             _ => drop(task),
         }
-        let canceler = self.clone();
+        let (canceler, interrupted) = (self.clone(), shutting_down(Some(&id)));
         // Spawned, so that the agent is still called if the client hangs up after the commit.
         let canceled = self.work.spawn(async move {
             canceler.commit_and_call(&store, &id, info).await?;
             Ok(store.peek(&id).await?)
         });
-        canceled.await.unwrap_or_else(|error| {
-            Err(if error.is_panic() { panicked() } else { shutting_down() })
-        })
+        canceled
+            .await
+            .unwrap_or_else(|error| Err(if error.is_panic() { panicked() } else { interrupted }))
     }
 
     async fn commit_and_call(

@@ -16,8 +16,18 @@ pub(crate) struct RunOptions {
     pub max_queued: usize,
     pub run_for: Option<Duration>,
     pub await_input_for: Option<Duration>,
-    /// How long a message's receipt is kept. `None` if repeated messages are not looked for.
-    pub deduplicate_for: Option<Duration>,
+    /// `None` until it is chosen. See [`Self::keep_receipts_for`].
+    pub deduplicate_for: Option<Option<Duration>>,
+}
+
+impl RunOptions {
+    pub const DEDUPLICATE_FOR: Duration = Duration::from_secs(24 * 60 * 60);
+
+    /// `None` if repeated messages are not looked for. With resuming they are by default, since each
+    /// deploy gives senders an error, and their retries would run beside the turns that go on.
+    pub fn keep_receipts_for(&self) -> Option<Duration> {
+        self.deduplicate_for.unwrap_or(self.resume.as_ref().map(|_| Self::DEDUPLICATE_FOR))
+    }
 }
 
 impl Default for RunOptions {

@@ -13,8 +13,9 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::identity::Identity;
 use super::options::RunOptions;
-use crate::SqlTaskStore;
 use crate::db::queries::job_search::{self, QueueKey};
+use crate::model::setback::Setback;
+use crate::{Result, SqlTaskStore};
 
 pub(super) struct RunQueue {
     store: SqlTaskStore,
@@ -60,12 +61,12 @@ impl RunQueue {
         QueueKey { jobs: self.identity.jobs(&self.store), tied_to }
     }
 
-    /// Finds a new message its place, or refuses it because the queue is full.
-    pub async fn enter(self: &Arc<Self>, task_id: &str) -> Result<QueuePlace, A2AError> {
+    /// Finds a new message its place. `None` if the queue is full.
+    pub async fn enter(self: &Arc<Self>, task_id: &str) -> Result<Option<QueuePlace>> {
         let is_next =
             self.room.is_none() || !self.is_known_to_hold_any() && self.entering.lock().is_empty();
         if let Some(place) = is_next.then(|| self.try_enter()).flatten() {
-            return Ok(place);
+            return Ok(Some(place));
         }
         let free_room = self.free_room();
         let most = self.max_queued.max(free_room);
@@ -75,17 +76,16 @@ impl RunQueue {
             Vec::from_iter(entering.iter().take(most + 1).cloned())
         };
         let place = QueuePlace(Some((self.clone(), Standing::Entering(task_id.to_owned()))));
-        let left = most.checked_sub(entering.len()).ok_or_else(|| self.full())?;
+        let Some(left) = most.checked_sub(entering.len()) else {
+            return Ok(None);
+        };
         let queued =
             job_search::count_queued(self.store.db(), self.key(), &entering, left as i64 + 1);
         let in_line = entering.len() + queued.await? as usize;
         // If there is room for everyone in line, this message may start at once and delays nobody.
         // Without that, a steady flow of messages would keep queueing while the replica stood idle.
-        match (in_line <= free_room).then(|| self.try_enter()).flatten() {
-            Some(room) => Ok(room),
-            None if in_line <= self.max_queued => Ok(place),
-            None => Err(self.full()),
-        }
+        let room = (in_line <= free_room).then(|| self.try_enter()).flatten();
+        Ok(room.or((in_line <= self.max_queued).then_some(place)))
     }
 
     /// Room to run now, if there is any.
@@ -120,11 +120,12 @@ impl RunQueue {
         }
     }
 
-    fn full(&self) -> A2AError {
+    /// What to tell a sender when the queue is full.
+    pub fn refusal(&self, task_id: Option<&str>) -> A2AError {
         let max = self.max_queued;
-        A2AError::internal(format!(
-            "The server is busy: its queue of {max} messages is full; try again later"
-        ))
+        let text =
+            format!("The server is busy: its queue of {max} messages is full; try again later");
+        Setback::QueueFull.error(text, task_id)
     }
 }
 

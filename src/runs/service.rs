@@ -76,7 +76,7 @@ impl Runs {
                 max_checkpoint_bytes: options.resume.as_ref().map(|it| it.max_checkpoint_bytes),
                 run_for: options.run_for,
                 await_input_for: options.await_input_for,
-                has_receipts: options.deduplicate_for.is_some(),
+                has_receipts: options.keep_receipts_for().is_some(),
             },
             leases: Leases::new(shutdown.work.clone()),
             committer: Committer { store: store.clone(), identity: identity.clone(), stopping },

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use a2a::A2AError;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -43,9 +42,4 @@ impl Shutdown {
         self.stopped.cancel();
         deadline
     }
-}
-
-/// What a client is told when a shutdown has refused or interrupted its request.
-pub(super) fn shutting_down() -> A2AError {
-    A2AError::internal("The server is shutting down; try again")
 }

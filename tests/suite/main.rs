@@ -35,6 +35,7 @@ mod adk;
 mod apart;
 #[cfg(feature = "cli")]
 mod cli;
+mod client_errors;
 mod deduplicate;
 mod edits;
 #[cfg(feature = "encryption")]
