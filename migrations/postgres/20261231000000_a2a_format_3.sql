@@ -21,7 +21,7 @@ END IF;
 PERFORM set_config('search_path', old.relnamespace::regnamespace::text, true);
 
 -- Writers lock a task before its other rows, so this order cannot deadlock with one.
-LOCK a2a_tasks, a2a_task_counts, a2a_runs, a2a_deliveries, a2a_replicas;
+LOCK a2a_tasks, a2a_task_bodies, a2a_task_counts, a2a_runs, a2a_deliveries, a2a_replicas;
 
 -- Row security must hide no row from the statements below.
 forced := ARRAY(SELECT oid FROM pg_class WHERE relforcerowsecurity
@@ -43,6 +43,8 @@ CREATE INDEX a2a_tasks_by_agent
     ON a2a_tasks (coalesce(owner, ''), quote_nullable(agent), state, status_time, id) WHERE shard < 1024;
 CREATE INDEX a2a_tasks_owned_by_agent
     ON a2a_tasks (quote_nullable(agent), state, status_time, id) WHERE coalesce(owner, '') <> '';
+
+ALTER TABLE a2a_task_bodies ADD last_error text;
 
 -- Each count is split by agent, and by whether its tasks have an owner.
 DELETE FROM a2a_task_counts;
@@ -327,6 +329,10 @@ BEGIN
             INSERT INTO a2a_receipts
             SELECT * FROM jsonb_populate_recordset(NULL::a2a_receipts, side #> '{restored,receipts}')
             ON CONFLICT DO NOTHING;
+        END IF;
+
+        IF side ? 'last_error' THEN
+            UPDATE a2a_task_bodies SET last_error = side ->> 'last_error' WHERE task_id = task;
         END IF;
 
         IF side ? 'timeline' THEN

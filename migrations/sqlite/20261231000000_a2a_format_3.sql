@@ -65,6 +65,11 @@ BEGIN
     DELETE FROM a2a_job_requests WHERE task_id = OLD.task_id;
 END;
 
+CREATE TABLE IF NOT EXISTS a2a_task_errors (
+    task_id    TEXT NOT NULL PRIMARY KEY,
+    last_error TEXT NOT NULL
+);
+
 CREATE TABLE IF NOT EXISTS a2a_outbox (
     task_id       TEXT NOT NULL,
     config_id     TEXT NOT NULL,
@@ -168,6 +173,7 @@ BEGIN
     DELETE FROM a2a_task_changes WHERE task_id = OLD.id;
     DELETE FROM a2a_task_labels WHERE task_id = OLD.id;
     DELETE FROM a2a_push_configs WHERE task_id = OLD.id;
+    DELETE FROM a2a_task_errors WHERE task_id = OLD.id;
     DELETE FROM a2a_jobs WHERE task_id = OLD.id;
     DELETE FROM a2a_outbox WHERE task_id = OLD.id;
     UPDATE a2a_task_counts SET tasks = tasks - 1 WHERE owner IN ('', OLD.owner)

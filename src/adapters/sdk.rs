@@ -133,7 +133,7 @@ impl From<Error> for A2AError {
 impl From<Rejection> for A2AError {
     fn from(rejection: Rejection) -> Self {
         match rejection {
-            Rejection::InvalidResponse => Self::invalid_agent_response(),
+            Rejection::InvalidResponse(_) => Self::invalid_agent_response(),
             Rejection::Refused(error) => error.into(),
         }
     }

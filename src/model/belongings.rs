@@ -15,6 +15,7 @@ pub(crate) struct Belongings {
     pub deliveries: Vec<CarriedDelivery>,
     pub receipts: Vec<ReceiptRow>,
     pub timeline: Vec<TimelineRow>,
+    pub last_error: Option<String>,
 }
 
 /// A task's log is not carried, so a receiver that is behind gets a snapshot from the copy.
@@ -57,6 +58,7 @@ impl Belongings {
             related.restored =
                 Some(Box::new(RestoredRows { deliveries, receipts: self.receipts.clone() }));
         }
+        related.last_error.clone_from(&self.last_error);
         if is_new {
             related.timeline.clone_from(&self.timeline);
         }

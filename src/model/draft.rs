@@ -25,8 +25,8 @@ use crate::error::{Error, Result};
 /// Why an event was not applied. The draft is then as it was.
 #[derive(Debug)]
 pub(crate) enum Rejection {
-    /// The event breaks the protocol.
-    InvalidResponse,
+    /// The event breaks the protocol, in this way.
+    InvalidResponse(&'static str),
     /// The event breaks one of the store's limits.
     Refused(Error),
 }
@@ -224,6 +224,7 @@ impl Draft {
             labels: relabels.then(|| labels(self.task.metadata.as_ref())),
             run: None,
             receipt: None,
+            last_error: None,
             cause,
             segment: (rewrite != Some(Rewrite::Diverged)).then(|| Arc::new(segment)),
             snapshot: stays_open.then(|| Snapshot::of(self.task.clone())).transpose()?,
@@ -250,7 +251,7 @@ impl Draft {
             }
         };
         if *task_id != self.row.id {
-            return Err(Rejection::InvalidResponse);
+            return Err(Rejection::InvalidResponse("the event is for another task"));
         }
         context_id.clone_from(&self.row.context_id);
         if let Some(status) = status {
@@ -311,7 +312,11 @@ impl Draft {
             (Some(index), true) => Delta::extending(old, index, new),
             (Some(index), false) => Delta::replacing(old, index, new),
             (None, false) => Delta::adding(new),
-            (None, true) => return Err(Rejection::InvalidResponse),
+            (None, true) => {
+                return Err(Rejection::InvalidResponse(
+                    "a chunk is appended to an artifact that does not exist",
+                ));
+            }
         };
         let payload;
         (self.row, payload) = next_row(&self.row, &delta, self.max_task_bytes, now)?;

@@ -56,6 +56,7 @@ pub(crate) struct Related {
     pub deliveries: Option<DeliveryEdit>,
     pub receipt: Option<ReceiptEdit>,
     pub restored: Option<Box<RestoredRows>>,
+    pub last_error: Option<String>,
     /// Entries to add.
     pub timeline: Vec<TimelineRow>,
 }

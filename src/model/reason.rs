@@ -1,4 +1,4 @@
-//! Why the handler, and not the agent, ended a task.
+//! Why the handler has failed a task.
 
 use a2a::{Message, Part, Role};
 
@@ -7,6 +7,8 @@ use a2a::{Message, Part, Role};
 ///
 /// | Value | Cause |
 /// |---|---|
+/// | `agent-error` | Its agent returned an error, or an event that is not allowed |
+/// | `agent-panic` | Its agent panicked |
 /// | `replica-lost` | The server that ran it stopped responding |
 /// | `shutdown` | The server that ran it shut down |
 /// | `too-many-attempts` | It crashed as often as allowed, without saving a new checkpoint |
@@ -28,7 +30,7 @@ use a2a::{Message, Part, Role};
 /// | `store-unavailable` | The database could not be reached | Try again later |
 /// | `outcome-unknown` | A write was sent, and its answer was lost | Get the task first |
 ///
-/// Later versions may add values. A task that its agent failed has none.
+/// Later versions may add values. A FAILED status that the agent has given itself has none.
 pub const REASON_KEY: &str = "a2a-sql-store/reason";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,8 +45,36 @@ pub(crate) enum Reason {
     InputDeadline,
     StoreFailed,
     WebhookFailed,
-    /// As in the SDK, the task says nothing of the cause.
     AgentError,
+    AgentPanic,
+}
+
+/// Where the text of an error is cut.
+const MAX_ERROR_BYTES: usize = 4 << 10;
+
+/// A reason, and the error behind it if there is one. Only operators get the error's text.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Trouble {
+    pub reason: Reason,
+    pub error: Option<String>,
+}
+
+impl Trouble {
+    pub fn new(reason: Reason, error: &str) -> Self {
+        Self { reason, error: Some(storable_error(error)) }
+    }
+}
+
+impl From<Reason> for Trouble {
+    fn from(reason: Reason) -> Self {
+        Self { reason, error: None }
+    }
+}
+
+/// Postgres cannot store NUL in text.
+pub(crate) fn storable_error(text: &str) -> String {
+    let end = (0..=MAX_ERROR_BYTES.min(text.len())).rfind(|at| text.is_char_boundary(*at));
+    text[..end.unwrap_or(0)].replace('\0', " ")
 }
 
 impl Reason {
@@ -68,7 +98,8 @@ impl Reason {
             Self::WebhookFailed => {
                 ("webhook-failed", "A push notification could not be delivered.")
             }
-            Self::AgentError => ("agent-error", "Internal error"),
+            Self::AgentError => ("agent-error", "The agent failed."),
+            Self::AgentPanic => ("agent-panic", "The agent failed unexpectedly."),
         }
     }
 
@@ -85,14 +116,13 @@ impl Reason {
     /// The message of the FAILED status.
     pub fn message(self, message_id: String) -> Message {
         let (code, text) = self.code_and_text();
-        let code = (self != Self::AgentError).then_some(code);
         Message {
             message_id,
             context_id: None,
             task_id: None,
             role: Role::Agent,
             parts: vec![Part::text(text)],
-            metadata: code.map(|code| [(REASON_KEY.to_owned(), code.into())].into()),
+            metadata: Some([(REASON_KEY.to_owned(), code.into())].into()),
             extensions: None,
             reference_task_ids: None,
         }

@@ -94,6 +94,11 @@ impl TaskRow {
         self.lease_token == Some(self.write_id)
     }
 
+    /// An error is stored only by the write that fails its task.
+    pub fn may_have_error(&self) -> bool {
+        self.state == TaskState::Failed
+    }
+
     pub fn is_visible_to(&self, scope: &Scope) -> bool {
         scope.contains(self.owner.as_deref(), self.agent.as_deref())
     }

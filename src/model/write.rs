@@ -170,6 +170,7 @@ pub(crate) struct Progress {
     pub labels: Option<Labels>,
     pub run: Option<RunEdit>,
     pub receipt: Option<ReceiptEdit>,
+    pub last_error: Option<String>,
     pub segment: Option<Arc<Segment>>,
     /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
     pub snapshot: Option<Snapshot>,
@@ -188,6 +189,7 @@ impl Progress {
             labels: None,
             run: Some(RunEdit::Update { row: run, checkpoint: None }),
             receipt: None,
+            last_error: None,
             segment: None,
             snapshot: None,
             cause: Some(cause),

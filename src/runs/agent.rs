@@ -11,6 +11,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 
+use super::failure::RunError;
 use super::identity::Identity;
 use super::step::{Step, Steps};
 use super::transaction::{RunTransaction, TransactionOpener, cannot_begin};
@@ -98,19 +99,40 @@ impl<E: AgentExecutor> DurableAgent for Plain<E> {
     }
 }
 
-/// The agent's steps. It is not called until they are first polled, and a panic becomes an error.
+/// What an agent yields, where its error or its panic is a [`RunError`].
+pub(super) type Guarded<T> = BoxStream<'static, Result<T, RunError>>;
+
 pub(super) fn execute(
     agent: Arc<dyn DurableAgent>,
     context: ExecutorContext,
     run: RunContext,
-) -> Steps {
-    let steps = stream::once(async move { agent.execute(context, run) }).flatten();
-    let steps = AssertUnwindSafe(steps).catch_unwind();
-    steps.map(|step| step.unwrap_or_else(|_| Err(panicked()))).boxed()
+) -> Guarded<Step> {
+    guarded(context, run, move |context, run| agent.execute(context, run))
 }
 
-pub(super) fn panicked() -> A2AError {
-    A2AError::internal("the agent panicked")
+pub(super) fn cancel(
+    agent: Arc<dyn DurableAgent>,
+    context: ExecutorContext,
+    run: RunContext,
+) -> Guarded<StreamResponse> {
+    guarded(context, run, move |context, run| agent.cancel_run(context, run))
+}
+
+/// Makes the `call` when the stream is first polled. All of the agent's code runs in the run's span.
+fn guarded<T: 'static>(
+    context: ExecutorContext,
+    run: RunContext,
+    call: impl FnOnce(ExecutorContext, RunContext) -> BoxStream<'static, Result<T, A2AError>>
+    + Send
+    + 'static,
+) -> Guarded<T> {
+    // The span has the highest level, so that an agent's warnings have its fields under any filter.
+    let (task_id, context_id) = (context.task_id.as_str(), context.context_id.as_str());
+    let span = tracing::error_span!("a2a_run", task_id, context_id, attempt = run.attempt);
+    let items = stream::once(async move { call(context, run) }).flatten();
+    let mut items = Box::pin(AssertUnwindSafe(items).catch_unwind());
+    let items = stream::poll_fn(move |cx| span.in_scope(|| items.poll_next_unpin(cx)));
+    items.map(|item| Ok(item.map_err(RunError::from_panic)??)).boxed()
 }
 
 /// What a [`DurableAgent`] knows of its run.

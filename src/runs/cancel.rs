@@ -11,7 +11,8 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::agent::{DurableAgent, RunContext, panicked};
+use super::agent::{self, DurableAgent, RunContext};
+use super::failure::RunError;
 use super::identity::Identity;
 use super::request::RequestInfo;
 use crate::db::queries::runs::{self, Taken};
@@ -86,9 +87,7 @@ impl Canceler {
             canceler.commit_and_call(&store, &id, info).await?;
             Ok(store.peek(&id).await?)
         });
-        canceled
-            .await
-            .unwrap_or_else(|error| Err(if error.is_panic() { panicked() } else { interrupted }))
+        canceled.await.unwrap_or(Err(interrupted))
     }
 
     async fn commit_and_call(
@@ -123,9 +122,7 @@ impl Canceler {
         };
         let canceled = FullTask { row, task: outcome.into_task(id)? };
         // The task is canceled whatever the agent does, and that is what the client must hear.
-        if let Err(error) = self.call_agent(store, canceled, info, run, Keep::All).await {
-            tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
-        }
+        self.call_agent(store, canceled, info, run, Keep::All).await;
         Ok(())
     }
 
@@ -162,13 +159,13 @@ impl Canceler {
         }
         let agent = self.agent.clone();
         self.work.spawn(async move {
-            let mut events = agent.cancel_run(info.into_context(&row, None, None), run);
+            let mut events = agent::cancel(agent, info.into_context(&row, None, None), run);
             // The task is gone, so the events have nowhere to be stored.
             while let Some(event) = events.next().await {
                 match event {
                     Ok(event) if is_last_event(&event) => break,
                     Ok(_) => {}
-                    Err(error) => return tracing::warn!(%error, "the executor's cancel failed"),
+                    Err(error) => return report(&row.id, &error),
                 }
             }
         });
@@ -192,27 +189,40 @@ impl Canceler {
             _ => (Keep::Nothing, info),
         };
         let (this, run) = (self.clone(), self.context_of(&task.row, taken));
-        self.work.spawn(async move {
-            if let Err(error) = this.call_agent(&this.store, task, info, run, keep).await {
-                tracing::warn!(%error, "the executor's cancel failed, or its event was not stored");
-            }
-        });
+        self.work.spawn(async move { this.call_agent(&this.store, task, info, run, keep).await });
         Ok(())
     }
 
     async fn call_agent(
         &self,
         store: &SqlTaskStore,
+        task: FullTask,
+        info: RequestInfo,
+        run: RunContext,
+        keep: Keep,
+    ) {
+        let id = task.row.id.clone();
+        if let Err(error) = self.store_what_agent_adds(store, task, info, run, keep).await {
+            report(&id, &error);
+        }
+    }
+
+    async fn store_what_agent_adds(
+        &self,
+        store: &SqlTaskStore,
         FullTask { row, task }: FullTask,
         info: RequestInfo,
         run: RunContext,
         keep: Keep,
-    ) -> Result<(), A2AError> {
+    ) -> Result<(), RunError> {
         // The updates below give the whole task. Noting what they start from lets the store keep any
         // edit that someone else makes meanwhile.
         store.note_read(&task, row.stamp());
-        let mut events =
-            self.agent.cancel_run(info.into_context(&row, None, Some(task.clone())), run);
+        let mut events = agent::cancel(
+            self.agent.clone(),
+            info.into_context(&row, None, Some(task.clone())),
+            run,
+        );
         let mut draft = Draft::new(row, task.into(), store.shared.options.max_task_bytes);
         while let Some(event) = events.next().await.transpose()? {
             let is_last = match event {
@@ -222,7 +232,7 @@ impl Canceler {
             };
             if let Some(event) = to_store(event, &draft.task().status, keep) {
                 draft.apply(event, clock::now())?;
-                store.update_whole(draft.task().clone()).await?;
+                store.update_whole(draft.task().clone()).await.map_err(RunError::from_store)?;
             }
             if is_last {
                 break;
@@ -235,6 +245,11 @@ impl Canceler {
         let checkpoint = taken.checkpoint.map(Arc::from);
         RunContext::new(&self.store, &self.identity, task, taken.attempt, checkpoint, None)
     }
+}
+
+fn report(task_id: &str, error: &RunError) {
+    let error = error.text();
+    tracing::warn!(task_id, error, "the executor's cancel failed, or its event was not stored");
 }
 
 /// What to store of an event from the agent's `cancel`, for a task whose status is `committed`.

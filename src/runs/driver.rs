@@ -16,21 +16,21 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::agent::{self, DurableAgent, RunContext};
+use super::agent::{self, DurableAgent, Guarded, RunContext};
 use super::cancel::{Canceler, LostRun};
 use super::commit::{Committed, Committer};
-use super::failure::FailureSender;
+use super::failure::{FailureSender, RunError};
 use super::leases::{Lease, Leases, until_lost};
 use super::queue::QueuePlace;
 use super::recovery::Recovery;
 use super::request::RequestInfo;
 use super::sharing::{GrantRequest, Sharing};
-use super::step::{Step, Steps};
+use super::step::Step;
 use super::transaction::TransactionOpener;
 use super::turn_draft::{StepError, TurnDraft, TurnRules};
 use crate::engine::feed::Watcher;
 use crate::engine::metrics::{self, RunGauge};
-use crate::model::reason::Reason;
+use crate::model::reason::{Reason, Trouble};
 use crate::model::row::TaskRow;
 use crate::model::run::{JobState, RunRow};
 use crate::{ConflictReason, Error, Result};
@@ -89,7 +89,7 @@ pub(super) struct RunDriver {
     _gauge: RunGauge,
     info: RequestInfo,
     run_context: RunContext,
-    steps: Steps,
+    steps: Guarded<Step>,
     /// The agent's requests to begin a SQL transaction.
     grant_requests: mpsc::UnboundedReceiver<GrantRequest>,
     turn: TurnDraft,
@@ -113,14 +113,14 @@ enum Exit {
     /// Someone has ended, deleted or recovered the task.
     LeaseLost,
     /// What is in memory cannot be committed. The turn is recovered from what the database has.
-    Abandon(Reason, A2AError),
+    Abandon(RunError),
 }
 
 impl From<Error> for Exit {
     fn from(error: Error) -> Self {
         match error {
             Error::Conflict { reason: ConflictReason::LeaseLost, .. } => Self::LeaseLost,
-            error => Self::Abandon(Reason::StoreFailed, error.into()),
+            error => Self::Abandon(RunError::from_store(error)),
         }
     }
 }
@@ -171,9 +171,10 @@ impl RunDriver {
 
     async fn run(mut self: Box<Self>, watcher: Watcher) {
         let (Ok(exit) | Err(exit)) = self.drive(watcher).await;
+        let task_id = self.lease.task_id.clone();
         // Boxed, so that an open run does not carry the memory of this large future.
         if let Err(error) = Box::pin(self.finish(exit)).await {
-            tracing::warn!(%error, "a run could not be closed, and is left to recovery");
+            tracing::warn!(task_id, %error, "a run could not be closed, and is left to recovery");
         }
     }
 
@@ -224,7 +225,7 @@ impl RunDriver {
                 Some(error) = OptionFuture::from(lost.as_mut().as_pin_mut()) => return Err(error.into()),
                 () = &mut stopping, if is_active => self.stop_for_shutdown()?,
                 Some(reason) = OptionFuture::from(deadline), if is_active => {
-                    self.fail(reason)?;
+                    self.fail(reason.into())?;
                     self.exit = Some(Exit::TimedOut);
                 }
                 Some(()) = OptionFuture::from(probation) => self.suspicion = None,
@@ -237,7 +238,7 @@ impl RunDriver {
     /// Takes `step`, and whatever else the agent has ready, so that they share a commit.
     async fn gather(
         &mut self,
-        mut step: Option<Result<Step, A2AError>>,
+        mut step: Option<Result<Step, RunError>>,
         would_start_commit: bool,
     ) -> Result<(), Exit> {
         let mut started = Instant::now();
@@ -268,7 +269,7 @@ impl RunDriver {
     }
 
     /// `None` is the end of the agent's stream.
-    fn take(&mut self, step: Option<Result<Step, A2AError>>) -> Result<(), Exit> {
+    fn take(&mut self, step: Option<Result<Step, RunError>>) -> Result<(), Exit> {
         let Some(step) = step else {
             self.drop_agent();
             return Ok(self.turn.close()?);
@@ -283,12 +284,13 @@ impl RunDriver {
             self.exit = Some(Exit::Unreadable);
             return Ok(());
         }
-        tracing::error!(error = %cause, "a run failed");
+        let (task_id, reason) = (self.lease.task_id.as_str(), cause.trouble.reason.code());
+        tracing::error!(task_id, reason, error = cause.text(), "a run failed");
         match error {
-            StepError::DraftSpoiled(error) => Err(Exit::Abandon(Reason::AgentError, error)),
-            StepError::Refused(error) => {
-                self.tell_sender(self.turn.version() + 1, error);
-                Ok(self.fail(Reason::AgentError)?)
+            StepError::DraftSpoiled(error) => Err(Exit::Abandon(error)),
+            StepError::Refused(RunError { trouble, for_sender }) => {
+                self.tell_sender(self.turn.version() + 1, for_sender);
+                Ok(self.fail(trouble)?)
             }
         }
     }
@@ -351,14 +353,14 @@ impl RunDriver {
             // The agent has asked its question, so ending the turn loses nothing.
             RunRow { has_asked: true, .. } => self.turn.close()?,
             RunRow { is_resumable: true, .. } => self.exit = Some(Exit::HandOver),
-            _ => self.fail(Reason::Shutdown)?,
+            _ => self.fail(Reason::Shutdown.into())?,
         }
         Ok(())
     }
 
-    fn fail(&mut self, reason: Reason) -> Result<()> {
+    fn fail(&mut self, trouble: Trouble) -> Result<()> {
         self.drop_agent();
-        self.turn.fail(reason, self.kit.committer.identity.teller())
+        self.turn.fail(trouble, self.kit.committer.identity.teller())
     }
 
     /// Also rolls back the agent's transaction. Left open on SQLite, it would block the run's last commit.
@@ -384,10 +386,10 @@ impl RunDriver {
             self.drop_agent();
         }
         // A turn that will be resumed has not failed, so its sender goes on waiting for events.
-        if let Exit::Abandon(reason, error) = &exit
-            && !(self.turn.run().is_resumable && *reason == Reason::StoreFailed)
+        if let Exit::Abandon(RunError { trouble, for_sender }) = &exit
+            && !(self.turn.run().is_resumable && trouble.reason == Reason::StoreFailed)
         {
-            self.tell_sender(self.stored.version + 1, error.clone());
+            self.tell_sender(self.stored.version + 1, for_sender.clone());
         } else {
             self.failure = None;
         }
@@ -419,10 +421,10 @@ impl RunDriver {
                 );
                 kit.canceler.after_loss(LostRun { row: stored, info, run }).await?;
             }
-            Exit::Abandon(reason, _) => {
+            Exit::Abandon(RunError { trouble, .. }) => {
                 // If a commit's reply was lost, the task may have either token.
                 for lease in [&lease].into_iter().chain(&next_lease) {
-                    kit.recovery.abandon(id, lease.token, reason).await?;
+                    kit.recovery.abandon(id, lease.token, trouble.clone()).await?;
                 }
             }
         }

@@ -1,11 +1,60 @@
-//! Carries a run's error to the client that sent its message.
+//! A run's error, and how it reaches the client that sent its message.
 //!
 //! That client reads its events from the task's log, like any subscriber. But the log has only a
 //! FAILED status, and the SDK's handler gives the sender the agent's own error. So the error takes
 //! this path, in memory.
 
+use std::any::Any;
+
 use a2a::A2AError;
 use tokio::sync::watch;
+
+use crate::Error;
+use crate::model::draft::Rejection;
+use crate::model::reason::{Reason, Trouble};
+
+/// Why a run cannot go on, in words for operators and for its sender.
+#[derive(Debug)]
+pub(super) struct RunError {
+    pub trouble: Trouble,
+    pub for_sender: A2AError,
+}
+
+impl RunError {
+    pub fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref().copied()).unwrap_or("the panic has no message");
+        let for_sender = A2AError::internal("the agent panicked");
+        Self { trouble: Trouble::new(Reason::AgentPanic, text), for_sender }
+    }
+
+    pub fn from_store(error: Error) -> Self {
+        let trouble = Trouble::new(Reason::StoreFailed, &error.to_string());
+        Self { trouble, for_sender: error.into() }
+    }
+
+    pub fn text(&self) -> &str {
+        self.trouble.error.as_deref().unwrap_or_default()
+    }
+}
+
+impl From<A2AError> for RunError {
+    fn from(error: A2AError) -> Self {
+        Self { trouble: Trouble::new(Reason::AgentError, &error.message), for_sender: error }
+    }
+}
+
+impl From<Rejection> for RunError {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::InvalidResponse(why) => Self {
+                trouble: Trouble::new(Reason::AgentError, why),
+                for_sender: rejection.into(),
+            },
+            Rejection::Refused(error) => A2AError::from(error).into(),
+        }
+    }
+}
 
 /// The first version of the task that the sender must not see, and the error that it gets instead.
 type Failure = Option<(i64, A2AError)>;

@@ -20,7 +20,7 @@ use crate::engine::metrics;
 use crate::model::delivery::Announce;
 use crate::model::draft::Draft;
 use crate::model::fate::{self, Fate, fate};
-use crate::model::reason::Reason;
+use crate::model::reason::{Reason, Trouble};
 use crate::model::row::{FullTask, TaskRow};
 use crate::model::run::{NO_REPLICA, RunEdit, RunRow};
 use crate::model::timeline::Cause;
@@ -37,20 +37,26 @@ pub(super) struct Recovery {
 
 impl Recovery {
     /// Requeues, closes or fails the turn that has this lease.
-    pub async fn abandon(&self, id: &str, token: i64, reason: Reason) -> Result<()> {
+    pub async fn abandon(&self, id: &str, token: i64, trouble: impl Into<Trouble>) -> Result<()> {
         let db = self.store.db();
         let row = tasks::row(db, id).await?.filter(|row| row.lease_token == Some(token));
         let Some(row) = row else {
             return Ok(());
         };
         match runs::row(db, id).await? {
-            Some(run) => self.recover(&row, run, reason).await,
+            Some(run) => self.recover(&row, run, trouble).await,
             None => Ok(()),
         }
     }
 
     /// As [`Self::abandon`], for rows that have been read. [`fate`] decides.
-    pub async fn recover(&self, row: &TaskRow, run: RunRow, reason: Reason) -> Result<()> {
+    pub async fn recover(
+        &self,
+        row: &TaskRow,
+        run: RunRow,
+        trouble: impl Into<Trouble>,
+    ) -> Result<()> {
+        let trouble @ Trouble { reason, .. } = trouble.into();
         match fate(&run, reason) {
             Fate::Stay => Ok(()),
             Fate::Requeue(run) => {
@@ -61,9 +67,9 @@ impl Recovery {
             Fate::Close => self.close(row, &run, reason).await,
             // A turn from format 1 has no agent, so this replica's sends its webhooks.
             Fate::Fail if run.replica_id == Some(NO_REPLICA) && run.agent.is_empty() => {
-                self.fail(row, &self.identity.agent_name, reason).await
+                self.fail(row, &self.identity.agent_name, trouble).await
             }
-            Fate::Fail => self.fail(row, &run.agent, reason).await,
+            Fate::Fail => self.fail(row, &run.agent, trouble).await,
         }
     }
 
@@ -92,11 +98,12 @@ impl Recovery {
         cause: &(dyn Display + Sync),
     ) -> Result<()> {
         tracing::error!(task_id = stored.id, %cause, "a run cannot go on at this replica");
+        let because = |reason| Trouble::new(reason, &cause.to_string());
         if !run.is_resumable {
-            return self.fail(stored, &run.agent, Reason::StoreFailed).await;
+            return self.fail(stored, &run.agent, because(Reason::StoreFailed)).await;
         }
         if fate::has_been_unreadable_too_long(&run) {
-            match self.fail(stored, &run.agent, Reason::Unreadable).await {
+            match self.fail(stored, &run.agent, because(Reason::Unreadable)).await {
                 // A task that cannot be read cannot be failed either.
                 Err(Error::Corrupt { .. }) => {}
                 failed => return failed,
@@ -106,15 +113,22 @@ impl Recovery {
     }
 
     /// Fails a task of this agent, unless it has changed since `row` was read.
-    pub async fn fail(&self, row: &TaskRow, agent: &str, reason: Reason) -> Result<()> {
+    pub async fn fail(
+        &self,
+        row: &TaskRow,
+        agent: &str,
+        trouble: impl Into<Trouble>,
+    ) -> Result<()> {
+        let Trouble { reason, error } = trouble.into();
         let Some(mut draft) = self.draft(row).await? else {
             return Ok(());
         };
         draft.fail(reason, a2a::new_message_id(), now())?;
         let run = Some(RunEdit::failing(reason, self.identity.teller()));
-        let progress = Progress { run, ..draft.take_progress(random_id(), now())? };
+        let progress =
+            Progress { run, last_error: error.clone(), ..draft.take_progress(random_id(), now())? };
         if self.end_turn(progress, agent, reason).await? {
-            tracing::warn!(task_id = row.id, ?reason, "failed a task");
+            tracing::warn!(task_id = row.id, reason = reason.code(), error, "failed a task");
             if reason.is_told_to_agent() {
                 self.canceler.tell(&row.id, RequestInfo::default()).await?;
             }

@@ -6,17 +6,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use a2a::{A2AError, StreamResponse, Task, TaskState, TaskStatus};
+use a2a::{StreamResponse, Task, TaskState, TaskStatus};
 use tokio::time::Instant;
 
+use super::failure::RunError;
 use super::sharing::{AgentTransaction, Sharing};
 use super::step::{Step, StepKind};
 use crate::engine::clock::{now, random_id};
 use crate::model::body::to_json;
-use crate::model::draft::Draft;
+use crate::model::draft::{Draft, Rejection};
 use crate::model::event::status_of;
 use crate::model::mutation::Content;
-use crate::model::reason::Reason;
+use crate::model::reason::{Reason, Trouble};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
 use crate::model::run::{CheckpointEdit, RunEdit, RunRow, Teller};
@@ -47,6 +48,7 @@ pub(super) struct TurnDraft {
     written_has_asked: Option<bool>,
     /// What becomes of the job, if the turn has been failed.
     failing: Option<RunEdit>,
+    last_error: Option<String>,
     output: Output,
     /// A task shows SUBMITTED once its answer is accepted. This is the status from before that, which
     /// comes back if the agent ends its stream without giving one.
@@ -79,9 +81,9 @@ enum Output {
 #[derive(Debug)]
 pub(super) enum StepError {
     /// The draft is as it was before the step.
-    Refused(A2AError),
+    Refused(RunError),
     /// The draft may hold events of a transaction that will not commit, so it must never be written.
-    DraftSpoiled(A2AError),
+    DraftSpoiled(RunError),
 }
 
 impl TurnDraft {
@@ -103,6 +105,7 @@ impl TurnDraft {
             rules,
             written_has_asked: Some(run.has_asked),
             failing: None,
+            last_error: None,
             output: Output::Nothing { is_new_task: prior_status.is_none() },
             hidden_status: prior_status.filter(|prior| {
                 stored.state == TaskState::Submitted && prior.state != TaskState::Submitted
@@ -163,7 +166,7 @@ impl TurnDraft {
         let taken = match (step, self.sharing.held_events()) {
             (StepKind::Event(event), None) => self.apply(event),
             (StepKind::Event(event), Some(held)) => {
-                held.push(event, self.rules.max_task_bytes).map_err(Into::into)
+                held.push(event, self.rules.max_task_bytes).map_err(|it| Rejection::from(it).into())
             }
             (StepKind::Checkpoint(state), None) => self.set_checkpoint(state),
             // The transaction's commit will bring a later state.
@@ -175,13 +178,16 @@ impl TurnDraft {
         taken.map_err(StepError::Refused)
     }
 
-    fn apply(&mut self, mut event: StreamResponse) -> Result<(), A2AError> {
+    fn apply(&mut self, mut event: StreamResponse) -> Result<(), RunError> {
         let is_echo = self.correct_echo(&mut event);
         let state = status_of(&event).map(|status| status.state.clone());
         let is_message = matches!(event, StreamResponse::Message(_));
         match (self.output, event) {
             (Output::BareMessage, _) | (Output::TaskEvents, StreamResponse::Message(_)) => {
-                return Err(A2AError::invalid_agent_response());
+                return Err(Rejection::InvalidResponse(
+                    "a bare message must be the only event of its turn",
+                )
+                .into());
             }
             // The client gets only the message and never hears of the task, so it is completed here.
             (Output::Nothing { is_new_task: true }, StreamResponse::Message(reply)) => {
@@ -217,7 +223,7 @@ impl TurnDraft {
         is_echo
     }
 
-    fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), A2AError> {
+    fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), RunError> {
         let Some(limit) = self.rules.max_checkpoint_bytes else {
             return Ok(());
         };
@@ -236,14 +242,14 @@ impl TurnDraft {
             // serde's message is left out, since it could quote the state to a client.
             Err(_) => "cannot be written as JSON".to_owned(),
         };
-        Err(Error::Invalid(format!("the agent's checkpoint {reason}")).into())
+        Err(Rejection::Refused(Error::Invalid(format!("the agent's checkpoint {reason}"))).into())
     }
 
     fn take_transaction(
         &mut self,
         transaction: Box<dyn AgentTransaction>,
         state: Result<String>,
-    ) -> Result<(), A2AError> {
+    ) -> Result<(), RunError> {
         for event in self.sharing.finish(transaction)? {
             if self.is_open() {
                 self.apply(event)?;
@@ -261,7 +267,8 @@ impl TurnDraft {
         self.draft.release(now())
     }
 
-    pub fn fail(&mut self, reason: Reason, teller: Teller) -> Result<()> {
+    pub fn fail(&mut self, Trouble { reason, error }: Trouble, teller: Teller) -> Result<()> {
+        self.last_error = error;
         self.failing = Some(RunEdit::failing(reason, teller));
         self.draft.fail(reason, a2a::new_message_id(), now())
     }
@@ -312,7 +319,7 @@ impl TurnDraft {
             Some(self.failing.clone().unwrap_or_else(|| RunEdit::awaiting(&progress.row, left_ms)))
         };
         let receipt = self.note_of_bare_message(&progress)?;
-        Ok(Progress { run, receipt, ..progress })
+        Ok(Progress { run, receipt, last_error: self.last_error.clone(), ..progress })
     }
 
     /// A client that repeats its message must get the same bare reply, so the receipt names it.

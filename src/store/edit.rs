@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 use super::activity::Activities;
 use super::{RunStatus, SqlTaskStore};
-use crate::db::queries::content;
-use crate::db::{Backoff, Retrying, timed_out};
+use crate::db::queries::{activity, content};
+use crate::db::{Backoff, Fetch, Retrying, timed_out};
 use crate::engine::bases::Tier;
 use crate::error::{ConflictReason, Error, Result};
 use crate::model::outline::Outline;
@@ -40,11 +40,19 @@ pub struct TaskRecord {
     pub run: Option<RunStatus>,
     /// How many of its [deliveries](SqlTaskStore::deliveries) are waiting or being sent.
     pub webhooks_owed: u64,
+    /// The first 4 KiB of the error or panic for which a [`ReplicaHandler`](crate::ReplicaHandler) has
+    /// failed it. It is for operators, and is no part of the task that clients get.
+    pub last_error: Option<String>,
 }
 
 impl TaskRecord {
-    pub(super) fn new(FullTask { row, task }: FullTask, activities: &Activities) -> Self {
-        Self {
+    pub(super) async fn read(mut db: impl Fetch, FullTask { row, task }: FullTask) -> Result<Self> {
+        let activities = Activities::read(&mut db, vec![&row]).await?;
+        let last_error = match row.may_have_error() {
+            true => activity::last_error(db, &row.id).await?,
+            false => None,
+        };
+        Ok(Self {
             run: activities.run(&row.id),
             webhooks_owed: activities.webhooks_owed(&row.id),
             stored: StoredTask { task, version: row.version as TaskVersion },
@@ -53,7 +61,8 @@ impl TaskRecord {
             created_at: instant(row.created_at),
             updated_at: instant(row.updated_at),
             ended_at: row.ended_at.map(instant),
-        }
+            last_error,
+        })
     }
 }
 
@@ -70,10 +79,11 @@ impl SqlTaskStore {
     }
 
     pub(super) async fn record_of(&self, stored: Option<FullTask>) -> Result<Option<TaskRecord>> {
-        let activities =
-            Activities::read(self.db(), stored.iter().map(|it| &it.row).collect()).await?;
-        stored.iter().for_each(|FullTask { row, task }| self.note_read(task, row.stamp()));
-        Ok(stored.map(|stored| TaskRecord::new(stored, &activities)))
+        let Some(stored) = stored else {
+            return Ok(None);
+        };
+        self.note_read(&stored.task, stored.row.stamp());
+        TaskRecord::read(self.db(), stored).await.map(Some)
     }
 
     /// Creates the task or replaces it whole, edits included, and returns its version.

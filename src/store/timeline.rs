@@ -25,7 +25,6 @@ pub struct TimelineEntry {
     /// |---|---|
     /// | `message` | A client's message was accepted |
     /// | `agent` | The agent gave a status |
-    /// | `agent-error` | The agent failed or panicked |
     /// | `claim` | A replica took the turn from the queue, to start or resume it |
     /// | `rewind` | The task went back to the state that it had at its checkpoint |
     /// | `cancel` | Someone canceled the task |

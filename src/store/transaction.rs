@@ -7,7 +7,6 @@ use a2a::{Artifact, Message, Task, TaskStatus};
 use a2a_server::task_store::{StoredTask, TaskVersion};
 use sqlx::Connection;
 
-use super::activity::Activities;
 use super::{SqlTaskStore, TaskRecord};
 use crate::db::Backend;
 use crate::db::queries::{content, tasks};
@@ -59,11 +58,10 @@ impl<DB: Backend> InTransaction<'_, DB> {
     /// Reads a task, with what this transaction has written to it.
     pub async fn record(&mut self, id: &str) -> Result<Option<TaskRecord>> {
         let read = content::full_task(DB::lend(self.connection).0, id, &self.store.scope);
-        let stored = self.store.traced("get", read).await?;
-        let connection = DB::lend(self.connection).0;
-        let rows = stored.iter().map(|stored| &stored.row).collect();
-        let activities = Activities::read(connection, rows).await?;
-        Ok(stored.map(|stored| TaskRecord::new(stored, &activities)))
+        match self.store.traced("get", read).await? {
+            Some(stored) => TaskRecord::read(DB::lend(self.connection).0, stored).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Creates a task, and returns its version. An id that is taken is [`Error::AlreadyExists`].

@@ -1,5 +1,5 @@
-//! The parts of a backup's line that hold a task's run, deliveries, receipts and timeline. Each is left
-//! out where the task has none.
+//! The parts of a backup's line that hold a task's run, deliveries, receipts, timeline and last error.
+//! Each is left out where the task has none.
 
 use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use crate::model::body::to_json;
 use crate::model::json::fields::{Fields, Json, Read, expected, flaw, list, string};
 use crate::model::json::reader;
 use crate::model::limits::MAX_KEY_BYTES;
+use crate::model::reason::storable_error;
 use crate::model::receipt::ReceiptRow;
 use crate::model::run::{JobState, RunRow, WholeJob};
 use crate::model::state::state_named;
@@ -26,7 +27,10 @@ fn ms_to_json(ms: i64) -> String {
 }
 
 pub(super) fn write(belongings: &Belongings, record: &mut Value) {
-    let Belongings { job, deliveries, receipts, timeline } = belongings;
+    let Belongings { job, deliveries, receipts, timeline, last_error } = belongings;
+    if let Some(text) = last_error {
+        record["lastError"] = json!(text);
+    }
     if let Some(job) = job {
         let run = &job.row;
         record["run"] = without_nulls(json!({
@@ -97,6 +101,7 @@ pub(super) fn read(record: &mut Fields<'_>, task_id: &str) -> Read<Belongings> {
         deliveries,
         receipts: record.or_default("receipts", list(|json| receipt(json, task_id)))?,
         timeline,
+        last_error: record.optional("lastError", string)?.as_deref().map(storable_error),
     })
 }
 

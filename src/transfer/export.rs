@@ -22,9 +22,9 @@ use crate::{SqlTaskStore, TaskQuery, v03};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ExportFormat {
-    /// A task with its owner, agent, version, times, push configs, run, owed webhooks, receipts and timeline,
-    /// between a header and a trailer. Push configs and stored headers stay encrypted if they were, and
-    /// are otherwise there in the clear.
+    /// A task with its owner, agent, version, times, push configs, run, owed webhooks, receipts, timeline and
+    /// last error, between a header and a trailer. Push configs and stored headers stay encrypted if they
+    /// were, and are otherwise there in the clear.
     #[default]
     Backup,
     /// A plain A2A 1.0 task.
@@ -115,7 +115,12 @@ impl Records {
         if let Some(reader) = &self.reader {
             let ids = readable_ids(&group);
             self.push = push::configs(&mut self.snapshot, &ids, &Scope::ALL).await?;
-            self.belongings = reader.of_group(&mut self.snapshot, &ids).await?;
+            self.belongings = reader
+                .of_group(
+                    &mut self.snapshot,
+                    &Vec::from_iter(group.iter().flatten().map(|it| &it.row)),
+                )
+                .await?;
         }
         self.waiting = group.into();
         Ok(true)

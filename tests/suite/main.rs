@@ -41,6 +41,7 @@ mod edits;
 #[cfg(feature = "encryption")]
 mod encryption;
 mod example;
+mod failures;
 mod faults;
 mod format;
 mod format_2;

@@ -21,7 +21,7 @@ on_both!(
 );
 
 /// Sends a child's log to its parent.
-struct Reporter;
+pub struct Reporter;
 
 impl std::io::Write for Reporter {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {

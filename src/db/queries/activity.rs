@@ -9,7 +9,7 @@ use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
 use crate::model::scope::Among;
 
-list_statements!(OF_TASKS, LOADS);
+list_statements!(OF_TASKS, LAST_ERROR, LOADS);
 
 /// A task's open turn, and what its webhooks are owed.
 pub(crate) struct Activity {
@@ -68,6 +68,15 @@ pub(crate) async fn of_tasks(
         Ok((row.string(0)?, Activity { turn, webhooks_owed: row.int(1)? }))
     };
     db.fetch(OF_TASKS.sql(), &[Arg::Texts(ids)]).await?.iter().map(decode).collect()
+}
+
+static LAST_ERROR: Statement = Statement::new(|dialect| {
+    format!("SELECT last_error FROM {} WHERE task_id = $1", dialect.errors())
+});
+
+pub(crate) async fn last_error(mut db: impl Fetch, id: &str) -> Result<Option<String>> {
+    let rows = db.fetch(LAST_ERROR.sql(), &[Arg::Text(id)]).await?;
+    rows.first().map_or(Ok(None), |row| row.optional_string(0))
 }
 
 /// The open turns on one replica or, without one, those that wait for any.

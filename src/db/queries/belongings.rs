@@ -22,6 +22,7 @@ pub(crate) struct BelongingsReader {
     deliveries: Option<String>,
     receipts: Option<String>,
     timeline: Option<String>,
+    errors: Option<String>,
 }
 
 /// The small belongings of a group of tasks. A job can be large, so each is read when it is needed.
@@ -49,15 +50,22 @@ impl BelongingsReader {
             deliveries: unless_empty(deliveries).await?,
             receipts: unless_empty("a2a_receipts").await?,
             timeline: unless_empty("a2a_timeline").await?,
+            errors: (format >= 3).then(|| dialect.errors().to_owned()),
         })
     }
 
     pub async fn of_group(
         &self,
         snapshot: &mut Session,
-        ids: &[String],
+        tasks: &[&TaskRow],
     ) -> Result<GroupBelongings> {
         let mut group = GroupBelongings::default();
+        let ids = &Vec::from_iter(tasks.iter().map(|it| it.id.clone()));
+        let failed =
+            Vec::from_iter(tasks.iter().filter(|it| it.may_have_error()).map(|it| it.id.clone()));
+        for row in rows_of(snapshot, &self.errors, &failed, "r.last_error", "1").await? {
+            group.of(&row)?.last_error = row.optional_string(1)?;
+        }
         for row in rows_of(snapshot, &self.jobs, ids, "0", "1").await? {
             group.with_jobs.insert(row.string(0)?);
         }
@@ -183,7 +191,7 @@ async fn rows_of(
     columns: &str,
     order: &str,
 ) -> Result<Vec<Row>> {
-    let Some(table) = table else {
+    let Some(table) = table.as_ref().filter(|_| !ids.is_empty()) else {
         return Ok(Vec::new());
     };
     let ids_in = snapshot.dialect().pick("IN (SELECT value FROM json_each($1))", "= ANY ($1)");

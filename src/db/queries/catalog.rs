@@ -43,7 +43,7 @@ pub(crate) async fn format_marker(mut db: impl Fetch) -> Result<Option<FormatMar
 }
 
 /// Each table, the format that adds it, and a column that another library's would hardly have.
-const TABLES: [(&str, i64, &str); 17] = [
+const TABLES: [(&str, i64, &str); 18] = [
     ("a2a_tasks", 1, "folded_version"),
     ("a2a_task_bodies", 1, "artifacts"),
     ("a2a_task_changes", 1, "artifact_edits"),
@@ -57,6 +57,7 @@ const TABLES: [(&str, i64, &str); 17] = [
     ("a2a_receipts", 2, "reply_id"),
     ("a2a_timeline", 2, "cause"),
     ("a2a_agents", 3, "agent_id"),
+    ("a2a_task_errors", 3, "last_error"),
     ("a2a_heartbeats", 3, "has_lock"),
     ("a2a_jobs", 3, "accepted_version"),
     ("a2a_job_requests", 3, "request"),

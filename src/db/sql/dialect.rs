@@ -62,6 +62,11 @@ impl Dialect {
         self.pick("(SELECT name FROM a2a_agents WHERE agent_id = t.shard)", "t.agent")
     }
 
+    /// The table that has a task's `last_error`, by `task_id`.
+    pub(in crate::db) fn errors(self) -> &'static str {
+        self.pick("a2a_task_errors", "a2a_task_bodies")
+    }
+
     /// The counts as the table `c`, with `owner`, `state`, `tasks`, `has_owner` and an `agent` that is
     /// NULL for tasks that have none.
     pub(in crate::db) fn counts(self) -> String {

@@ -64,6 +64,7 @@ steps! {
     DropExpiredReceipt,
     AddReceipt,
     NoteReply,
+    SetError,
     AddTimeline,
     TrimTimeline,
 }
@@ -269,6 +270,10 @@ impl WriteStatement {
                 "UPDATE a2a_receipts SET reply_id = :receipt ->> 'reply_id' \
                  WHERE task_id = :id AND version = :receipt ->> 'version' AND {APPLIED}"
             ),
+            Self::SetError => format!(
+                "INSERT OR REPLACE INTO a2a_task_errors (task_id, last_error) \
+                 SELECT :id, :last_error WHERE {APPLIED}"
+            ),
             Self::AddTimeline => format!(
                 "INSERT INTO a2a_timeline (task_id, position, at, state, cause, replica) \
                  SELECT :id, {ENTRIES} + key + 1, value ->> 'at', value ->> 'state', \
@@ -347,6 +352,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
         "receipt" => call.bind(json(&related.receipt)?),
         "restored" => call.bind(json(&related.restored)?),
+        "last_error" => call.bind(related.last_error.as_deref()),
         "timeline" => call.bind(json(&related.timeline)?),
         "push" => call.bind(json(&related.push)?),
         _ => return Err(sqlx::Error::InvalidArgument(format!("no value for :{name}"))),
@@ -399,6 +405,7 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
             WriteStatement::NoteReply,
             has(|it| matches!(it.receipt, Some(ReceiptEdit::Reply { .. }))),
         ),
+        (WriteStatement::SetError, has(|it| it.last_error.is_some())),
         (WriteStatement::AddTimeline, timeline),
         (WriteStatement::TrimTimeline, timeline && exists),
         (

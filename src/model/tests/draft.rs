@@ -169,7 +169,7 @@ fn a_rejected_event_leaves_the_draft_as_it_was() {
     for (case, (event, expected)) in table.into_iter().enumerate() {
         let mut draft = draft_of(&view);
         let reason = match draft.apply(event, NOW).unwrap_err() {
-            Rejection::InvalidResponse => "protocol",
+            Rejection::InvalidResponse(_) => "protocol",
             Rejection::Refused(error) => error.label(),
         };
         assert_eq!((reason, draft.task()), (expected, content(&view)), "case {case}");

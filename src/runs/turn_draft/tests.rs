@@ -63,7 +63,10 @@ fn a_step_that_breaks_the_protocol_or_a_limit_is_refused() {
         let mut turn = turn(RULES, InputRequired, Some(InputRequired));
         first.into_iter().for_each(|event| turn.take(event.into()).unwrap());
         let refusal = turn.take(second);
-        assert!(matches!(&refusal, Err(StepError::Refused(it)) if it.code == code), "{case}");
+        assert!(
+            matches!(&refusal, Err(StepError::Refused(it)) if it.for_sender.code == code),
+            "{case}"
+        );
     }
 }
 

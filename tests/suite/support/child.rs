@@ -39,6 +39,9 @@ pub enum Role {
     Logger {
         url: String,
     },
+    Failing {
+        url: String,
+    },
     /// A replica whose agent's steps are the orders.
     Doomed {
         url: String,
@@ -159,6 +162,7 @@ async fn play(role: Role) {
             futures::future::join_all((0..writers).map(write)).await;
         }
         Role::Logger { url } => observability::work_and_log(&url).await,
+        Role::Failing { url } => crate::failures::fail_and_log(&url).await,
         Role::Doomed { url } => crate::resuming::doomed::obey(&url, orders).await,
         Role::Replica(settings) => agent::serve(settings, orders).await,
         Role::Server(server) => server.run(orders).await,
