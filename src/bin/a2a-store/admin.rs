@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use a2a_sql_store::{ReplicaStatus, Retention, SqlTaskStore, TaskQuery, WebhookBacklog};
 use indicatif::HumanBytes;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use crate::args::{Global, Migrate, Prune};
+use crate::args::{Global, Migrate, Prune, Status};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{self, counted, print, print_either};
+
+/// How many agents and owners `status` shows to people. Its JSON has more.
+const NAMES_SHOWN: usize = 10;
 
 pub async fn migrate(global: &Global, migrate: &Migrate) -> Outcome {
     let (url, options) = (global.url()?, global.options()?);
@@ -30,8 +33,11 @@ pub async fn migrate(global: &Global, migrate: &Migrate) -> Outcome {
     print_either(global.json, json!({"dryRun": migrate.dry_run, "migrations": versions}), text)
 }
 
-pub async fn status(store: &SqlTaskStore, json: bool) -> Outcome {
-    let status = store.status().await?;
+pub async fn status(store: &SqlTaskStore, command: &Status, json: bool) -> Outcome {
+    let status = match &command.agent {
+        Some(name) => store.status_of_agent(name).await?,
+        None => store.status().await?,
+    };
     let by_state: Vec<_> =
         status.tasks_by_state.iter().map(|(state, n)| (terminal::state(state), *n)).collect();
     let total: u64 = by_state.iter().map(|(_, tasks)| tasks).sum();
@@ -58,6 +64,14 @@ pub async fn status(store: &SqlTaskStore, json: bool) -> Outcome {
         .filter(|(_, n)| *n > 0)
         .map(|(state, n)| [format!("  {state}"), n.to_string()]);
     let mut text = terminal::table(facts.into_iter().chain(states));
+    text.extend(
+        [
+            tally_text("AGENT", &status.tasks_by_agent, total),
+            tally_text("OWNER", &status.tasks_by_owner, total),
+        ]
+        .into_iter()
+        .flatten(),
+    );
     if !status.replicas.is_empty() {
         let header = ["REPLICA", "AGENT", "STATE", "RUNNING", "QUEUED"].map(String::from);
         let rows = [header].into_iter().chain(status.replicas.iter().map(replica_row));
@@ -73,15 +87,34 @@ pub async fn status(store: &SqlTaskStore, json: bool) -> Outcome {
         "webhooks": status.webhooks,
         "tasks": total,
         "tasksByState": by_state.into_iter().map(|(state, n)| (state, n.into())).collect::<Map<_, _>>(),
+        "tasksByAgent": tally_json("agent", &status.tasks_by_agent),
+        "tasksByOwner": tally_json("owner", &status.tasks_by_owner),
     });
     print_either(json, value, text)
 }
 
+/// `None` if no task has such a name.
+fn tally_text(heading: &str, tally: &[(Option<String>, u64)], total: u64) -> Option<String> {
+    let name = |name: &Option<String>| name.as_deref().map_or("(none)".to_owned(), terminal::agent);
+    let mut rows =
+        Vec::from_iter(tally.iter().take(NAMES_SHOWN).map(|(it, tasks)| (name(it), *tasks)));
+    if tally.len() > NAMES_SHOWN {
+        let shown: u64 = rows.iter().map(|(_, tasks)| tasks).sum();
+        rows.push(("(others)".to_owned(), total.saturating_sub(shown)));
+    }
+    let rows = rows.into_iter().map(|(name, tasks)| [name, tasks.to_string()]);
+    let table = terminal::table([[heading, "TASKS"].map(String::from)].into_iter().chain(rows));
+    tally.iter().any(|(name, _)| name.is_some()).then(|| format!("\n\n{table}"))
+}
+
+fn tally_json(key: &str, tally: &[(Option<String>, u64)]) -> Value {
+    tally.iter().map(|(name, tasks)| json!({key: name, "tasks": tasks})).collect()
+}
+
 fn replica_row(replica: &ReplicaStatus) -> [String; 5] {
-    let agent = if replica.agent.is_empty() { "-" } else { &replica.agent };
     let state = if replica.is_live { "live" } else { "lost" };
     let (running, queued) = (replica.running.to_string(), replica.queued.to_string());
-    [replica.name.clone(), agent.to_owned(), state.to_owned(), running, queued]
+    [replica.name.clone(), terminal::agent(&replica.agent), state.to_owned(), running, queued]
 }
 
 fn backlog(backlog: &WebhookBacklog) -> String {

@@ -91,8 +91,8 @@ pub enum Command {
 /// Commands that need the database to exist already.
 #[derive(Subcommand)]
 pub enum OnExisting {
-    /// Show the format, tasks by state, size on disk, replicas, the queue and the webhook backlog
-    Status,
+    /// Show the format, tasks by state, agent and owner, size on disk, replicas, the queue and the webhook backlog
+    Status(Status),
     /// List tasks, newest status first
     #[command(after_help = "Examples:
   a2a-store list --state working,input-required --since 2h
@@ -106,11 +106,19 @@ pub enum OnExisting {
     Conversation(Conversation),
     /// Follow a task until it ends
     Watch(OneTask),
-    /// Cancel a task, stop its agent on whichever replica runs it, and tell its webhooks
+    /// Cancel a task or all that match, stop their agents on whichever replicas run them, and tell their webhooks
+    #[command(after_help = "Examples:
+  a2a-store cancel task-7 --reason 'Asked to stop'
+  a2a-store cancel --agent billing --state input-required --before 30d --dry-run")]
     Cancel(Cancel),
     /// Delete a task and its push configs
     Delete(OneTask),
-    /// Delete an owner's or a context's tasks, and stop their agents
+    /// Give tasks that have no agent to one, so that no other agent sees them
+    #[command(after_help = "Examples:
+  a2a-store assign billing --metadata adapterId=billing --dry-run
+  a2a-store assign search")]
+    Assign(Assign),
+    /// Delete an owner's, an agent's or a context's tasks, and stop their agents
     #[command(after_help = "Examples:
   a2a-store erase --owner ann --dry-run
   a2a-store erase --context context-7")]
@@ -142,14 +150,14 @@ impl OnExisting {
     /// The owner that the whole command is scoped to.
     pub fn scope(&self) -> Option<&str> {
         match self {
-            Self::Show(task)
-            | Self::Watch(task)
-            | Self::Delete(task)
-            | Self::Cancel(Cancel { task, .. }) => task.scope.owner.as_deref(),
-            Self::Conversation(Conversation { scope, .. })
-            | Self::Webhooks(Webhooks { scope, .. }) => scope.owner.as_deref(),
-            Self::Erase(Erase { owner, .. })
-            | Self::Export(Export { filters: Filters { owner, .. }, .. }) => owner.as_deref(),
+            Self::Show(task) | Self::Watch(task) | Self::Delete(task) => {
+                task.scope.owner.as_deref()
+            }
+            Self::Webhooks(Webhooks { scope, .. }) => scope.owner.as_deref(),
+            Self::Conversation(Conversation { whose, .. })
+            | Self::Erase(Erase { whose, .. })
+            | Self::Cancel(Cancel { filters: Filters { whose, .. }, .. })
+            | Self::Export(Export { filters: Filters { whose, .. }, .. }) => whose.owner.as_deref(),
             _ => None,
         }
     }
@@ -166,6 +174,38 @@ pub struct Migrate {
 }
 
 #[derive(clap::Args)]
+pub struct Status {
+    /// Only this agent's tasks, replicas, runs and webhooks
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Whose {
+    /// Only this owner's tasks
+    #[arg(long)]
+    pub owner: Option<String>,
+    /// Only tasks that have no owner
+    #[arg(long, conflicts_with = "owner")]
+    pub no_owner: bool,
+    /// Only this agent's tasks. An agent that was given no name has the name ''
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+    /// Only tasks that have no agent, and that every agent sees
+    #[arg(long, conflicts_with = "agent")]
+    pub no_agent: bool,
+}
+
+impl Whose {
+    pub fn query(&self) -> TaskQuery {
+        let mut query = self.owner.iter().fold(TaskQuery::new(), TaskQuery::owner);
+        query = self.agent.iter().fold(query, TaskQuery::agent);
+        query = if self.no_owner { query.without_owner() } else { query };
+        if self.no_agent { query.without_agent() } else { query }
+    }
+}
+
+#[derive(clap::Args)]
 pub struct Filters {
     /// Only this context
     #[arg(long, value_name = "ID")]
@@ -173,9 +213,8 @@ pub struct Filters {
     /// Only these states, such as working or input-required
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state)]
     pub states: Vec<TaskState>,
-    /// Only this owner's tasks
-    #[arg(long)]
-    pub owner: Option<String>,
+    #[command(flatten)]
+    pub whose: Whose,
     /// Only tasks whose status is this recent: 2h, 2026-03-01 (UTC) or 2026-03-01T09:00:00+02:00
     #[arg(long, value_name = "WHEN", value_parser = when)]
     pub since: Option<DateTime<Utc>>,
@@ -189,9 +228,12 @@ pub struct Filters {
 
 impl Filters {
     pub fn query(&self) -> TaskQuery {
-        let mut query = TaskQuery::new().states(self.states.clone());
+        self.query_in_any_state().states(self.states.clone())
+    }
+
+    pub fn query_in_any_state(&self) -> TaskQuery {
+        let mut query = self.whose.query();
         query = self.context.iter().fold(query, TaskQuery::context);
-        query = self.owner.iter().fold(query, TaskQuery::owner);
         query = self.since.into_iter().fold(query, TaskQuery::status_since);
         query = self.before.into_iter().fold(query, TaskQuery::status_before);
         self.metadata.iter().fold(query, |query, (key, value)| query.metadata(key, value))
@@ -231,16 +273,30 @@ pub struct Conversation {
     #[arg(long, value_name = "N")]
     pub last: Option<usize>,
     #[command(flatten)]
-    pub scope: Scope,
+    pub whose: Whose,
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("whose").args(["owner", "context"]).required(true).multiple(true))]
-pub struct Erase {
-    /// This owner's tasks
+pub struct Assign {
+    /// The agent's name
+    #[arg(value_name = "AGENT")]
+    pub name: String,
+    #[command(flatten)]
+    pub filters: Filters,
+    /// Count, and change nothing
     #[arg(long)]
-    pub owner: Option<String>,
-    /// This context's tasks. With --owner, only those that are both
+    pub dry_run: bool,
+    /// Do not ask first. Only a terminal is asked
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("named").args(["owner", "agent", "context"]).required(true).multiple(true))]
+pub struct Erase {
+    #[command(flatten)]
+    pub whose: Whose,
+    /// Only this context's tasks
     #[arg(long, value_name = "ID")]
     pub context: Option<String>,
     /// Count, and delete nothing
@@ -253,8 +309,17 @@ pub struct Erase {
 
 #[derive(clap::Args)]
 pub struct Cancel {
+    /// Without an id, every task that matches the filters and has not ended
+    #[arg(conflicts_with_all = ["context", "states", "no_owner", "agent", "no_agent", "since", "before", "metadata"])]
+    pub id: Option<String>,
     #[command(flatten)]
-    pub task: OneTask,
+    pub filters: Filters,
+    /// Count, and cancel nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask first. Only a terminal is asked, and not about a single id
+    #[arg(short, long)]
+    pub yes: bool,
     /// Why, for the task's clients to read in its status
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
@@ -262,7 +327,7 @@ pub struct Cancel {
     #[arg(long)]
     pub allow_private_webhooks: bool,
     /// Call its webhooks even if the task was canceled before
-    #[arg(long)]
+    #[arg(long, requires = "id")]
     pub resend_webhooks: bool,
 }
 
@@ -341,6 +406,9 @@ pub struct Import {
     /// Give this owner to the imported tasks that have none
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub owner: Option<String>,
+    /// Give the imported tasks that have no agent to this one
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
     /// The Python or JavaScript SDK's table of tasks, if it was renamed
     #[arg(long, value_name = "NAME")]
     pub tasks_table: Option<String>,

@@ -59,6 +59,7 @@ pub async fn import(global: &Global, import: &Import) -> Outcome {
     let mut import_options = ImportOptions::new().replace(import.replace).dry_run(import.dry_run);
     import_options = import_options.without_runs(import.without_runs);
     import_options = import.owner.iter().fold(import_options, ImportOptions::owner);
+    import_options = import.agent.iter().fold(import_options, ImportOptions::agent);
     import_options = import.tasks_table.iter().fold(import_options, ImportOptions::tasks_table);
     import_options =
         import.push_configs_table.iter().fold(import_options, ImportOptions::push_configs_table);

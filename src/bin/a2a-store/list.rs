@@ -28,6 +28,7 @@ pub async fn list(store: &SqlTaskStore, list: &List, json: bool) -> Outcome {
                 "STATE",
                 "UPDATED",
                 "OWNER",
+                "AGENT",
                 "RUN",
                 "OWED",
                 "MESSAGES",
@@ -47,7 +48,7 @@ pub async fn list(store: &SqlTaskStore, list: &List, json: bool) -> Outcome {
     Ok(())
 }
 
-fn summary_row(summary: &TaskSummary) -> [String; 9] {
+fn summary_row(summary: &TaskSummary) -> [String; 10] {
     let last_part = summary.last_message.as_ref().and_then(|message| message.parts.first());
     let text = last_part.map(conversation::part).unwrap_or_default();
     let mut excerpt: String = text.chars().take(EXCERPT_CHARS).collect();
@@ -59,6 +60,7 @@ fn summary_row(summary: &TaskSummary) -> [String; 9] {
         terminal::state(&summary.status.state),
         terminal::ago(summary.updated_at),
         summary.owner.clone().unwrap_or_else(|| "-".to_owned()),
+        summary.agent.as_deref().map_or("-".to_owned(), terminal::agent),
         summary.run.as_ref().map_or("-".to_owned(), show::run_text),
         summary.webhooks_owed.to_string(),
         summary.message_count.to_string(),
@@ -72,6 +74,7 @@ fn summary_json(summary: &TaskSummary) -> Value {
         "id": summary.id,
         "contextId": summary.context_id,
         "owner": summary.owner,
+        "agent": summary.agent,
         "status": summary.status,
         "metadata": summary.metadata,
         "version": summary.version,

@@ -2,6 +2,7 @@
 
 mod admin;
 mod args;
+mod cancel;
 mod conversation;
 mod exit;
 mod export;
@@ -51,27 +52,21 @@ async fn run(Args { global, command }: Args) -> Outcome {
     };
     // A mistyped path must be an error, not a new and empty database.
     let (options, url) = (global.options()?.migrate(false), global.url()?);
-    let mut store = options.clone().connect(url).await?;
-    // Whether servers keep timelines shows only in their tasks.
-    if let OnExisting::Cancel(cancel) = &command
-        && !store.timeline(&cancel.task.id).await?.is_empty()
-    {
-        store.close().await;
-        store = options.timeline(true).connect(url).await?;
-    }
+    let mut store = options.connect(url).await?;
     if let Some(owner) = command.scope() {
         store = store.for_owner(owner).map_err(|error| Failure::Usage(error.to_string()))?;
     }
     let outcome = {
         use OnExisting::*;
         match command {
-            Status => admin::status(&store, json).await,
+            Status(status) => admin::status(&store, &status, json).await,
             List(list) => list::list(&store, &list, json).await,
             Show(task) => show::show(&store, &task.id, json).await,
             Conversation(command) => show::context(&store, &command, json).await,
             Watch(task) => tasks::watch(&store, &task.id, json).await,
-            Cancel(cancel) => tasks::cancel(&store, &cancel, json).await,
+            Cancel(cancel) => cancel::cancel(&global, &store, &cancel).await,
             Delete(task) => tasks::delete(&store, &task.id, json).await,
+            Assign(assign) => tasks::assign(&store, &assign, json).await,
             Erase(erase) => tasks::erase(&store, &erase, json).await,
             Webhooks(command) => webhooks::run(&store, &command, json).await,
             Prune(prune) => admin::prune(&store, &prune, json).await,

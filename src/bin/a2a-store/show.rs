@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use a2a::TaskPushNotificationConfig;
-use a2a_sql_store::{Error, RunStatus, SqlTaskStore, TaskQuery, TaskRecord, TimelineEntry};
+use a2a_sql_store::{Error, RunStatus, SqlTaskStore, TaskRecord, TimelineEntry};
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
@@ -18,8 +18,18 @@ const BAR_CHARS: f64 = 20.0;
 
 pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
     let record = store.record(id).await?.ok_or_else(|| Failure::NoSuchTask(id.to_owned()))?;
-    let TaskRecord { stored, owner, created_at, updated_at, ended_at, run, webhooks_owed, .. } =
-        record;
+    let TaskRecord {
+        stored,
+        owner,
+        agent,
+        created_at,
+        updated_at,
+        ended_at,
+        run,
+        webhooks_owed,
+        last_error,
+        ..
+    } = record;
     let timeline = store.timeline(id).await?;
     // Push configs would be masked anyway, so a missing key does not stop the task from being shown.
     let configs = match store.push_configs().for_task(id).await {
@@ -33,6 +43,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         return print_json(&json!({
             "task": stored.task,
             "owner": owner,
+            "agent": agent,
             "version": stored.version,
             "createdAt": terminal::rfc3339(created_at),
             "updatedAt": terminal::rfc3339(updated_at),
@@ -40,6 +51,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
             "pushConfigs": configs,
             "run": run.as_ref().map(run_json),
             "webhooksOwed": webhooks_owed,
+            "lastError": last_error,
             "timeline": timeline_json(&timeline),
         }));
     }
@@ -50,11 +62,11 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         ("Task", Some(stored.task.id.clone())),
         ("Context", Some(stored.task.context_id.clone())),
         ("Owner", owner),
+        ("Agent", agent.as_deref().map(terminal::agent)),
         ("Version", Some(stored.version.to_string())),
         ("Created", Some(when(created_at))),
         ("Updated", Some(when(updated_at))),
         ("Run", run.as_ref().map(run_text)),
-        ("Agent", run.as_ref().and_then(|run| run.agent.clone()).filter(|name| !name.is_empty())),
         (
             "Lease",
             run.as_ref()
@@ -63,6 +75,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         ),
         ("Deadline", run.as_ref().and_then(|run| run.deadline).map(when)),
         ("Owed", (webhooks_owed > 0).then(|| terminal::counted(webhooks_owed, "webhook"))),
+        ("Error", last_error),
         ("Metadata", stored.task.metadata.as_ref().map(|metadata| json!(metadata).to_string())),
     ];
     let webhooks =
@@ -88,7 +101,7 @@ fn masked(mut config: TaskPushNotificationConfig) -> TaskPushNotificationConfig 
 }
 
 pub async fn context(store: &SqlTaskStore, command: &Conversation, json: bool) -> Outcome {
-    let query = TaskQuery::new().context(&command.context);
+    let query = command.whose.query().context(&command.context);
     let (mut tasks, mut is_first) = (store.conversation(&query, command.last), true);
     while let Some(task) = tasks.try_next().await? {
         if json {

@@ -1,15 +1,13 @@
-//! Commands that follow, end or remove tasks.
+//! Commands that follow, assign or remove tasks.
 
-use a2a::{Message, Part, Role, TaskState};
-use a2a_sql_store::{Error, SqlTaskStore, TaskQuery};
+use a2a_sql_store::{SqlTaskStore, TaskQuery};
 use futures::TryStreamExt;
 use serde_json::json;
 
-use crate::args::{Cancel, Erase};
+use crate::args::{Assign, Erase};
 use crate::conversation;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{self, counted, print, print_either, print_json, safe};
-use crate::webhooks::announce_cancel;
 
 pub async fn watch(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
     let (mut events, mut shown) = (store.watch(id).await?, None);
@@ -23,31 +21,20 @@ pub async fn watch(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
     Ok(())
 }
 
-pub async fn cancel(store: &SqlTaskStore, cancel: &Cancel, json: bool) -> Outcome {
-    let id = &cancel.task.id;
-    let tracked = store.deliveries(id).await?;
-    let canceled = match &cancel.reason {
-        Some(reason) => {
-            store.cancel_with(id, Message::new(Role::Agent, vec![Part::text(reason)])).await
-        }
-        None => store.cancel(id).await,
-    };
-    let (announces, verb_phrase) = match canceled {
-        Ok(_) => (true, "is canceled"),
-        Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => {
-            (cancel.resend_webhooks, "was already canceled")
-        }
-        Err(error) => return Err(error.into()),
-    };
-    let notified = match announces {
-        true => announce_cancel(store, id, &tracked, cancel.allow_private_webhooks).await,
-        false => Ok(()),
-    };
-    let value = json!({"id": id, "canceled": true, "webhooksFailed": notified.is_err()});
-    let printed = print_either(json, value, format_args!("Task {} {verb_phrase}", safe(id)));
-    let advise =
-        |reason| Failure::Incomplete(format!("{reason}; --resend-webhooks calls them again"));
-    notified.map_err(advise).and(printed)
+pub async fn assign(store: &SqlTaskStore, assign: &Assign, json: bool) -> Outcome {
+    if assign.filters.whose.agent.is_some() {
+        return Err(Failure::Usage("only tasks that have no agent can be assigned".to_owned()));
+    }
+    let query = assign.filters.query().without_agent();
+    let mut tasks = store.count(&query).await?;
+    if !assign.dry_run {
+        terminal::confirm("Assign", tasks, assign.yes)?;
+        let bar = terminal::progress("Assigning", Some(tasks));
+        tasks = store.assign_agent(&query, &assign.name, |tasks| bar.set_position(tasks)).await?;
+    }
+    let verb = if assign.dry_run { "Would assign" } else { "Assigned" };
+    let text = format!("{verb} {}", counted(tasks, "task"));
+    print_either(json, json!({"tasks": tasks, "dryRun": assign.dry_run}), text)
 }
 
 pub async fn delete(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
@@ -65,7 +52,11 @@ pub async fn delete(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
 }
 
 pub async fn erase(store: &SqlTaskStore, erase: &Erase, json: bool) -> Outcome {
-    let query = erase.context.iter().fold(TaskQuery::new(), TaskQuery::context);
+    let query = erase.context.iter().fold(erase.whose.query(), TaskQuery::context);
+    if erase.context.is_some() {
+        // This reads no task, but refuses a context that has several owners, as the erase itself would.
+        store.conversation(&query, Some(0)).try_next().await?;
+    }
     let mut tasks = store.count(&query).await?;
     if !erase.dry_run {
         terminal::confirm("Erase", tasks, erase.yes)?;

@@ -111,6 +111,11 @@ pub fn state(state: &TaskState) -> String {
         .replace('_', "-")
 }
 
+/// An agent that was given no name has the empty one, which is shown as a shell would take it.
+pub fn agent(name: &str) -> String {
+    if name.is_empty() { "''" } else { name }.to_owned()
+}
+
 pub fn rfc3339(time: OffsetDateTime) -> String {
     time.format(&Rfc3339).unwrap_or_default()
 }

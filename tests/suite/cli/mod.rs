@@ -1,6 +1,7 @@
 //! The real `a2a-store` binary.
 
 mod admin;
+mod agents;
 mod inspecting;
 mod safeguards;
 mod tasks;
