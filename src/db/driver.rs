@@ -45,7 +45,7 @@ pub(crate) enum Begin {
 /// What a statement runs within.
 #[derive(Debug, Clone, Copy)]
 #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-pub(crate) struct Scope {
+pub(crate) struct Bounds {
     pub in_transaction: bool,
     /// How long the client waits for it.
     pub limit: Duration,
@@ -53,7 +53,7 @@ pub(crate) struct Scope {
     pub lock_wait: Duration,
 }
 
-/// The [`Scope::lock_wait`] of any work but a lane's.
+/// The [`Bounds::lock_wait`] of any work but a lane's.
 pub(super) const USUAL_LOCK_WAIT: Duration = Duration::from_secs(1);
 
 /// Where a database is, without credentials.
@@ -112,16 +112,16 @@ pub(crate) trait Driver: Send + Sync {
 
 #[async_trait]
 pub(crate) trait Connection: Send {
-    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], scope: Scope) -> Result<Vec<Row>>;
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], bounds: Bounds) -> Result<Vec<Row>>;
 
-    async fn begin(&mut self, kind: Begin, scope: Scope) -> Result<()>;
+    async fn begin(&mut self, kind: Begin, bounds: Bounds) -> Result<()>;
 
     /// Runs SQL that takes no arguments, without preparing it.
     async fn execute(&mut self, sql: &'static str) -> Result<()>;
 
     /// Applies mutations, which are sorted by id, and returns the ids of the stale ones.
     /// Outside a transaction, it commits them too.
-    async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>>;
+    async fn apply(&mut self, batch: &[&Mutation], bounds: Bounds) -> Result<Vec<String>>;
 
     /// Inside a transaction, checks what a write needs, and makes its commit as hard as a write's.
     async fn probe(&mut self) -> Result<()>;

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::driver::{Connection, Scope, USUAL_LOCK_WAIT};
+use super::driver::{Bounds, Connection, USUAL_LOCK_WAIT};
 use super::idle::{Idle, IdleSet};
 use super::pool::{Pool, PoolPermit};
 use super::sql::Sql;
@@ -89,9 +89,9 @@ impl Session {
         }
     }
 
-    fn scope(&self) -> Scope {
+    fn bounds(&self) -> Bounds {
         let Self { limit, lock_wait, .. } = *self;
-        Scope { in_transaction: self.transaction.is_some(), limit, lock_wait }
+        Bounds { in_transaction: self.transaction.is_some(), limit, lock_wait }
     }
 
     /// Whether its connection belongs to `pool`, and is not one that it shares with others.
@@ -141,8 +141,8 @@ impl Session {
 
     pub async fn begin(&mut self, kind: Begin) -> Result<()> {
         self.transaction = Some(kind);
-        let scope = self.scope();
-        let begun = self.run(|connection| connection.begin(kind, scope)).await;
+        let bounds = self.bounds();
+        let begun = self.run(|connection| connection.begin(kind, bounds)).await;
         if begun.as_ref().is_err_and(|error| error.fault() == Some(Fault::Busy)) {
             self.transaction = None;
         }
@@ -208,9 +208,9 @@ impl Session {
 #[async_trait]
 impl Apply for Session {
     async fn apply(&mut self, batch: &[&Mutation]) -> Result<Vec<String>> {
-        let (scope, started) = (self.scope(), Instant::now());
-        let stale = self.run(|connection| connection.apply(batch, scope)).await;
-        if scope.in_transaction { stale } else { self.confirmed(started, stale).await }
+        let (bounds, started) = (self.bounds(), Instant::now());
+        let stale = self.run(|connection| connection.apply(batch, bounds)).await;
+        if bounds.in_transaction { stale } else { self.confirmed(started, stale).await }
     }
 }
 
@@ -221,8 +221,8 @@ impl Fetch for Session {
     }
 
     async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>]) -> Result<Vec<Row>> {
-        let scope = self.scope();
-        self.run(|connection| connection.fetch(sql, args, scope)).await
+        let bounds = self.bounds();
+        self.run(|connection| connection.fetch(sql, args, bounds)).await
     }
 }
 

@@ -25,7 +25,7 @@ use sqlx::{AssertSqlSafe, Connection as _};
 use self::connect::{Connected, Connector, Facts, guards, marked_direct};
 use self::session_locks::SessionLocks;
 use self::url::Servers;
-use super::driver::{Connection, Held, Location, PoolSize, Scope, USUAL_LOCK_WAIT, classify};
+use super::driver::{Bounds, Connection, Held, Location, PoolSize, USUAL_LOCK_WAIT, classify};
 use super::sql::{CHANNEL, LOCK_CLASS, Sql, durability, quoted};
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -188,11 +188,11 @@ impl PostgresConnection {
 
     /// Starts a transaction for one statement if the session's guards will not do for it. A retry
     /// may take longer than they allow.
-    async fn guard(&mut self, scope: Scope, is_guarded: bool) -> Result<bool> {
-        if scope.in_transaction || (is_guarded && scope.limit <= self.settings.attempt_timeout) {
+    async fn guard(&mut self, bounds: Bounds, is_guarded: bool) -> Result<bool> {
+        if bounds.in_transaction || (is_guarded && bounds.limit <= self.settings.attempt_timeout) {
             return Ok(false);
         }
-        match self.run(AssertSqlSafe(self.begin_sql("READ COMMITTED", scope.limit))).await {
+        match self.run(AssertSqlSafe(self.begin_sql("READ COMMITTED", bounds.limit))).await {
             Ok(()) => Ok(true),
             Err(error) => Err(self.roll_back(error).await),
         }
@@ -220,13 +220,13 @@ impl PostgresConnection {
 
 #[async_trait]
 impl Connection for PostgresConnection {
-    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], scope: Scope) -> Result<Vec<Row>> {
-        let has_begun = self.guard(scope, self.is_guarded).await?;
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], bounds: Bounds) -> Result<Vec<Row>> {
+        let has_begun = self.guard(bounds, self.is_guarded).await?;
         let rows = Fetch::fetch(self.held.get(), sql, args).await;
         self.unguard(has_begun, rows).await
     }
 
-    async fn begin(&mut self, kind: Begin, Scope { limit, lock_wait, .. }: Scope) -> Result<()> {
+    async fn begin(&mut self, kind: Begin, Bounds { limit, lock_wait, .. }: Bounds) -> Result<()> {
         let sql = match kind {
             // The idle limit frees the rows of a process that is paused while it holds them.
             Begin::Write => format!(
@@ -252,12 +252,12 @@ impl Connection for PostgresConnection {
         self.run(sql).await
     }
 
-    async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>> {
+    async fn apply(&mut self, batch: &[&Mutation], bounds: Bounds) -> Result<Vec<String>> {
         // The apply function brings its own guards.
         let (has_begun, relaxed) =
-            (self.guard(scope, true).await?, self.settings.relaxed_durability);
+            (self.guard(bounds, true).await?, self.settings.relaxed_durability);
         let stale =
-            apply::apply(self.held.get(), batch, scope.lock_wait, relaxed).await.map_err(failed);
+            apply::apply(self.held.get(), batch, bounds.lock_wait, relaxed).await.map_err(failed);
         self.unguard(has_begun, stale).await
     }
 

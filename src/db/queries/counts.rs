@@ -25,7 +25,7 @@ pub(crate) async fn by_state(mut db: impl Fetch, agents: &Among) -> Result<HashM
 }
 
 /// Each name that has tasks, and how many. `None` stands for the tasks that have no such name.
-pub(crate) type Tally = Vec<(Option<String>, u64)>;
+pub(crate) type TasksByName = Vec<(Option<String>, u64)>;
 
 /// The largest first, and then by name.
 fn tally(counts: &str, name: &str, condition: &str) -> String {
@@ -47,9 +47,9 @@ pub(crate) async fn by_agent_and_owner(
     mut db: impl Fetch,
     agents: &Among,
     limit: i64,
-) -> Result<(Tally, Tally)> {
+) -> Result<(TasksByName, TasksByName)> {
     let args = [&args(agents)[..], &[Arg::Int(limit)]].concat();
-    let decode = |rows: Vec<Row>| -> Result<Tally> {
+    let decode = |rows: Vec<Row>| -> Result<TasksByName> {
         rows.iter().map(|row| Ok((row.optional_string(0)?, row.int(1)? as u64))).collect()
     };
     let by_agent = decode(db.fetch(BY_AGENT.sql(), &args).await?)?;

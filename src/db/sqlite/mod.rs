@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use self::reserve::{BYTES_TO_OPEN, Reserve};
-use super::driver::{Connection, Held, Location, PoolSize, Scope, classify};
+use super::driver::{Bounds, Connection, Held, Location, PoolSize, classify};
 use super::sql::Sql;
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -203,11 +203,11 @@ struct FileConnection {
 
 #[async_trait]
 impl Connection for FileConnection {
-    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], _: Scope) -> Result<Vec<Row>> {
+    async fn fetch(&mut self, sql: Sql<'_>, args: &[Arg<'_>], _: Bounds) -> Result<Vec<Row>> {
         Fetch::fetch(self.held.get(), sql, args).await
     }
 
-    async fn begin(&mut self, kind: Begin, _: Scope) -> Result<()> {
+    async fn begin(&mut self, kind: Begin, _: Bounds) -> Result<()> {
         match kind {
             Begin::Write => retry_while_busy!(self.execute("BEGIN IMMEDIATE").await),
             Begin::Snapshot => self.execute("BEGIN").await,
@@ -218,12 +218,12 @@ impl Connection for FileConnection {
         sqlx::query(sql).execute(self.held.get()).await.map(drop).map_err(failed)
     }
 
-    async fn apply(&mut self, batch: &[&Mutation], scope: Scope) -> Result<Vec<String>> {
+    async fn apply(&mut self, batch: &[&Mutation], bounds: Bounds) -> Result<Vec<String>> {
         self.reserve.iter().for_each(|reserve| reserve.keep_filled());
         if self.held.is_borrowed() {
             zero_freed_pages(self.held.get()).await?;
         }
-        if scope.in_transaction {
+        if bounds.in_transaction {
             return apply::apply(self.held.get(), batch, false).await.map_err(failed);
         }
         retry_while_busy!({
