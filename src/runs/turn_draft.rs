@@ -193,6 +193,11 @@ impl TurnDraft {
             (Output::Nothing { is_new_task: true }, StreamResponse::Message(reply)) => {
                 self.draft.complete_with(reply, now())?;
             }
+            // The client may answer again at once, so the same commit shows that it is still asked.
+            (_, reply @ StreamResponse::Message(_)) => {
+                self.draft.apply(reply, now())?;
+                self.restore_hidden_status().map_err(Rejection::from)?;
+            }
             (_, event) => self.draft.apply(event, now())?,
         }
         self.output = if is_message { Output::BareMessage } else { Output::TaskEvents };
@@ -261,10 +266,16 @@ impl TurnDraft {
 
     /// Ends the turn and leaves the task in its state, as when the agent's stream ends.
     pub fn close(&mut self) -> Result<()> {
-        if let Some(status) = self.hidden_status.take() {
-            self.draft.set_status(status.state, status.message, now())?;
-        }
+        self.restore_hidden_status()?;
         self.draft.release(now())
+    }
+
+    fn restore_hidden_status(&mut self) -> Result<()> {
+        let Some(TaskStatus { state, message, .. }) = self.hidden_status.take() else {
+            return Ok(());
+        };
+        self.run.has_asked = state == TaskState::InputRequired;
+        self.draft.set_status(state, message, now())
     }
 
     pub fn fail(&mut self, Trouble { reason, error }: Trouble, teller: Teller) -> Result<()> {

@@ -3,7 +3,8 @@
 use a2a::TaskState::*;
 use a2a::error_code::*;
 use a2a::*;
-use a2a_server::{RequestHandler, ServiceParams};
+use a2a_server::{AgentExecutor, ExecutorContext, RequestHandler, ServiceParams};
+use a2a_sql_store::ReplicaHandler;
 use serde_json::json;
 
 use crate::resuming::puppet::Call;
@@ -14,6 +15,8 @@ use crate::support::*;
 on_both!(
     a_stream_opens_with_the_task_unless_a_message_is_the_whole_reply,
     no_bare_message_follows_a_task,
+    an_answer_that_gets_no_status_leaves_the_question_open,
+    a_cancel_that_is_committed_is_not_reported_as_an_error,
     return_immediately_does_not_wait_for_a_silent_agent,
     a_blocking_send_returns_at_a_question_whose_stream_stays_open,
     the_commit_that_accepts_an_answer_closes_the_question,
@@ -101,6 +104,45 @@ async fn no_bare_message_follows_a_task(db: &Db) {
     }
 }
 
+async fn an_answer_that_gets_no_status_leaves_the_question_open(db: &Db) {
+    let mut server = Server::start(db).await;
+    let id = server.ask().await;
+    let (_, mut subscriber) = server.client.subscribe(&id).await.unwrap();
+    let (call, events) = server.send(answer(&id, "what?")).await;
+    call.step(bare("I asked you something")).await;
+    assert_eq!(kinds(&rest(events).await), [("message", None)]);
+    let heard = [next(&mut subscriber).await, next(&mut subscriber).await];
+    assert_eq!(kinds(&heard), [("status", Some(Working)), ("status", Some(InputRequired))]);
+    assert_mentions(json!(heard[0]), "I asked you something");
+    assert_eq!(server.task(&id).await.status.message.unwrap().text(), Some("question"));
+    // The agent's stream is still open, and the client answers again at once.
+    let (again, _) = server.send(answer(&id, "oh, yes")).await;
+    assert_eq!(again.text(), "oh, yes");
+}
+
+struct Unwilling;
+
+impl AgentExecutor for Unwilling {
+    fn execute(&self, _: ExecutorContext) -> Events {
+        Box::pin(futures::stream::pending())
+    }
+
+    fn cancel(&self, context: ExecutorContext) -> Events {
+        assert_ne!(context.task_id, "panics");
+        Box::pin(futures::stream::iter([Err(A2AError::internal("never"))]))
+    }
+}
+
+async fn a_cancel_that_is_committed_is_not_reported_as_an_error(db: &Db) {
+    let store = db.store().await;
+    let handler = ReplicaHandler::new(Unwilling, store.clone());
+    for id in ["fails", "panics"] {
+        store.put(working(id)).await.unwrap();
+        let canceled = handler.cancel_task(&Default::default(), from_json(json!({"id": id}))).await;
+        assert_eq!(canceled.unwrap().status.state, Canceled);
+    }
+}
+
 async fn return_immediately_does_not_wait_for_a_silent_agent(db: &Db) {
     let mut server = Server::start(db).await;
     let task = server.queue(say("take your time")).await.unwrap();
@@ -172,10 +214,10 @@ async fn a_task_event_leaves_alone_what_it_leaves_out(db: &Db) {
     call.step(StreamResponse::Task(whole(&call, Working).with_metadata(json!({"k": "v"})))).await;
     call.write("chunk").await;
     call.step(StreamResponse::Task(whole(&call, Completed))).await;
-    let task = server.task(call.id()).await;
+    let (last, task) = (rest(events).await.pop(), server.task(call.id()).await);
     assert_eq!((history(&task), task.chunks()), (vec!["hello"], vec!["chunk"]));
     assert_eq!(json!(task.metadata), json!({"k": "v"}));
-    assert_eq!(rest(events).await.pop(), Some(StreamResponse::Task(task)));
+    assert_eq!(last, Some(StreamResponse::Task(task)));
 }
 
 async fn the_push_configs_of_a_missing_task_are_not_found(db: &Db) {
