@@ -176,11 +176,14 @@ async fn a_copy_waits_for_the_turn_or_follows_it_from_a_snapshot(db: &Db) {
     };
     let (task, streamed) = tokio::join!(blocking, streaming);
     assert_eq!(task.unwrap().status.state, TaskState::Completed);
-    assert_eq!(streamed, ["snapshot-submitted working 1 2 completed"; 2]);
-    assert_eq!((summaries(first).await, pair.turns()), (whole_run(2), 1));
+    let whole = "snapshot-submitted working 1 2 completed";
+    assert_eq!(streamed, [whole; 2]);
+    assert_eq!((&*summaries(first).await, pair.turns()), (whole, 1));
 
     let request = returning_at_once(say("hang"));
-    assert_eq!(pair.task_of_copies(&request).await.status.state, TaskState::Working);
+    let tasks =
+        soon(try_join_all((0..16).map(|n| pair.client(n).send(request.clone())))).await.unwrap();
+    assert!(tasks.iter().all(|task| task.id == tasks[0].id));
 }
 
 async fn a_copy_of_an_earlier_message_does_not_wait_for_a_later_turn(db: &Db) {
@@ -270,7 +273,7 @@ async fn a_receipt_expires_and_is_swept(db: &Db) {
     assert_eq!((pair.turns(), db.rows_in("a2a_receipts").await), (2, 1));
 
     let brief = |it: ReplicaHandlerBuilder| {
-        it.deduplicate_for(Duration::from_millis(1)).lease(Duration::from_secs(2))
+        it.agent_name("").deduplicate_for(Duration::from_millis(1)).lease(Duration::from_secs(2))
     };
     let sweeping = Server::built(db, brief).await;
     sweeping.client.send(say("done")).await.unwrap();

@@ -72,7 +72,9 @@ async fn the_text_is_cut_and_goes_with_its_task(db: &Db) {
     assert_eq!(last_error(&store, &id).await, expected);
 
     let (copy, backup) = (copy.store().await, export(&store, ExportFormat::Backup).await);
-    copy.import(backup.as_bytes(), &ImportOptions::new(), |_| {}).await.unwrap();
+    assert!(
+        copy.import(backup.as_bytes(), &ImportOptions::new(), |_| {}).await.unwrap().is_clean()
+    );
     assert_eq!(last_error(&copy, &id).await, expected);
 
     assert!(store.delete(&id).await.unwrap());

@@ -47,7 +47,7 @@ pub fn as_before_format_3(backup: &str) -> Vec<serde_json::Value> {
     let mut lines = json_lines(backup);
     assert_eq!(std::mem::replace(&mut lines[0], json!({"a2aStoreBackup": 1}))["a2aStoreBackup"], 3);
     for line in &mut lines {
-        let added = ["run", "deliveries", "receipts", "timeline"];
+        let added = ["agent", "run", "deliveries", "receipts", "timeline"];
         line.as_object_mut().unwrap().retain(|key, _| !added.contains(&key.as_str()));
     }
     lines

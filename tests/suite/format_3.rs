@@ -59,6 +59,12 @@ async fn assert_all_goes_on(db: &Db) {
     let store = open(db).await;
     assert_verifies(&store).await;
     let id = async |context| id_of(&store, context).await;
+    // The run or the delivery of each task has told whose it is.
+    assert_eq!(
+        store.record(&id("crashed").await).await.unwrap().unwrap().agent.unwrap(),
+        "counter"
+    );
+    assert_eq!(store.record(&id("owed").await).await.unwrap().unwrap().agent.unwrap(), "counter");
     let webhooks = [redirect(&store, "owed").await, redirect(&store, "crashed").await];
     let causes =
         store.timeline(&id("handed-over").await).await.unwrap().into_iter().map(|it| it.cause);

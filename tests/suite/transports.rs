@@ -71,7 +71,7 @@ async fn every_method_works<T: Transport>(db: &Db, connect: impl AsyncFn() -> T)
     assert_eq!(asked.status.state, TaskState::InputRequired);
     let events =
         rest(ann.send_streaming_message(&answer(&asked.id, "burst=3")).await.unwrap()).await;
-    assert_eq!(events.len(), 5, "{events:?}");
+    assert_eq!(events.len(), 6, "{events:?}");
     let get = from_json(json!({"id": asked.id}));
     assert_eq!(ann.get_task(&get).await.unwrap().chunks(), ["1", "2", "3"]);
     assert_eq!(db.texts("SELECT owner FROM a2a_tasks").await, ["ann"]);
@@ -79,11 +79,10 @@ async fn every_method_works<T: Transport>(db: &Db, connect: impl AsyncFn() -> T)
     assert_eq!(code(stranger.get_task(&get).await), INVALID_REQUEST);
 
     let mut sender = ann.send_streaming_message(&say("hang")).await.unwrap();
-    let StreamResponse::StatusUpdate(TaskStatusUpdateEvent { task_id: id, .. }) =
-        next(&mut sender).await
-    else {
-        panic!("expected a status");
+    let StreamResponse::Task(Task { id, .. }) = next(&mut sender).await else {
+        panic!("expected a task");
     };
+    assert_eq!(state_of(&next(&mut sender).await), Some(TaskState::Working));
     let subscriber = ann.subscribe_to_task(&from_json(json!({"id": id}))).await.unwrap();
     let webhook = Webhook::start().await;
     ann.create_push_config(&webhook.config(&id)).await.unwrap();

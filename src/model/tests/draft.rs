@@ -42,6 +42,11 @@ fn stamped(state: TaskState, time: i64) -> TaskStatus {
     TaskStatus { timestamp: Some(date_time(time)), ..status(state) }
 }
 
+/// The message "reply", as a draft stores it.
+fn reply() -> Message {
+    Message { context_id: Some("c".to_owned()), ..message("reply") }
+}
+
 fn take_progress(draft: &mut Draft) -> Progress {
     draft.take_progress(NEW_WRITE, NOW).unwrap()
 }
@@ -93,7 +98,11 @@ fn each_event_changes_the_task_and_the_database_alike() {
     };
     let whole = |task: &Task| StreamResponse::Task(task.clone());
     let grown = Task { status: stamped(Working, THEN), ..with(&[old(), named("b", &["2"])]) };
-    let other = Task { status: stamped(Working, THEN), ..with_history(&["other"]) };
+    let other = Task {
+        status: stamped(Working, THEN),
+        artifacts: Some(vec![]),
+        ..with_history(&["other"])
+    };
     let table = [
         (vec![status_event(InputRequired)], with_status(stamped(InputRequired, NOW)), "append"),
         (vec![status_event(Completed)], with_status(stamped(Completed, NOW)), "fold"),
@@ -104,7 +113,7 @@ fn each_event_changes_the_task_and_the_database_alike() {
         ),
         (
             vec![StreamResponse::Message(message("reply"))],
-            Task { history: with_history(&["hi", "reply"]).history, ..before.clone() },
+            Task { history: Some(vec![message("hi"), reply()]), ..before.clone() },
             "append",
         ),
         (vec![set(named("a", &["2"]))], with(&[named("a", &["2"])]), "append"),
@@ -263,7 +272,8 @@ fn labels_are_written_only_when_the_metadata_changes() {
         (vec![labeled("old")], json!(null)),
         (vec![labeled("new")], json!({"k": "new"})),
         (vec![labeled("new"), labeled("new")], json!({"k": "new"})),
-        (vec![task(Working)], json!({})),
+        (vec![task(Working)], json!(null)),
+        (vec![with_metadata(Working, json!({}))], json!({})),
     ] {
         let mut draft = draft_of(&running(labeled("old")));
         tasks.into_iter().for_each(|task| draft.apply(StreamResponse::Task(task), NOW).unwrap());
@@ -275,7 +285,8 @@ fn labels_are_written_only_when_the_metadata_changes() {
 fn each_way_of_closing_a_turn_gives_up_the_lease() {
     let view = running(task(Working));
     let with_status = |status| Task { status, ..task(Working) };
-    let replied = Task { status: stamped(Completed, NOW), ..with_history(&["reply"]) };
+    let replied =
+        Task { status: stamped(Completed, NOW), history: Some(vec![reply()]), ..task(Working) };
     let (task_id, context_id) = (Some("t".to_owned()), Some("c".to_owned()));
     let reason = Message { task_id, context_id, ..Reason::Shutdown.message("m".to_owned()) };
     let failed = TaskStatus { message: Some(reason), ..stamped(Failed, NOW) };
@@ -288,7 +299,7 @@ fn each_way_of_closing_a_turn_gives_up_the_lease() {
         (
             |draft| draft.complete_with(message("reply"), NOW).unwrap(),
             replied,
-            Some(StreamResponse::Message(message("reply"))),
+            Some(StreamResponse::Message(reply())),
         ),
         (
             |draft| draft.fail(Reason::Shutdown, "m".to_owned(), NOW).unwrap(),

@@ -28,7 +28,7 @@ async fn an_agent_sees_nothing_of_another_agents_tasks(db: &Db) {
         for other in ids.iter().filter(|id| *id != own) {
             assert_hidden(&server.client, other).await;
         }
-        assert_eq!(listed(&server.client).await, [own.clone()]);
+        assert_eq!(listed(&server.client).await, [own.as_str()]);
         let context_id = server.task(&ids[0]).await.context_id;
         let in_context = server.client.list(json!({"contextId": context_id})).await.unwrap();
         assert_eq!(in_context.total_size, i32::from(*own == ids[0]));

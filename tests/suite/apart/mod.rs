@@ -1,6 +1,7 @@
 //! No agent and no owner sees, runs or ends another's task.
 
 mod agents;
+mod filters;
 mod owners;
 mod unnamed;
 

@@ -86,7 +86,9 @@ async fn cancel_takes_the_filters_of_list(db: &Db) {
     let (store, webhook) = (server.store.clone(), Webhook::start().await);
     let (asked, running) = (server.ask().await, server.work("running").await);
     server.client.sdk.create_push_config(&webhook.config(&asked)).await.unwrap();
-    server.work("done").await.complete().await;
+    let done = server.work("done").await;
+    done.complete().await;
+    server.ending(done.id()).await;
     put_all(&store, (0..100).map(|n| working(&n.to_string()))).await;
     let canceled = async || store.count(&TaskQuery::new().state(Canceled)).await.unwrap();
 

@@ -81,9 +81,12 @@ async fn a_conversation_is_shown_exported_and_erased(db: &Db) {
     let listed = async |arguments: &[&str]| {
         String::from_iter(as_json(db, arguments).await.iter().map(|it| it["id"].as_str().unwrap()))
     };
-    assert_eq!(listed(&["conversation", "context"]).await, "zam");
+    assert_eq!(listed(&["conversation", "context", "--owner", "ann"]).await, "za");
     assert_eq!(listed(&["conversation", "context", "--last", "1", "--owner", "ann"]).await, "a");
-    assert_mentions(succeed(db, &["conversation", "context"]).await, "== Task z\n\nuser:\n  z\n");
+    assert_mentions(
+        succeed(db, &["conversation", "context", "--owner", "ann"]).await,
+        "== Task z\n\nuser:\n  z\n",
+    );
     assert_eq!(listed(&["export", "--format", "v1", "--owner", "ann"]).await, "az");
 
     for command in ["export", "erase"] {

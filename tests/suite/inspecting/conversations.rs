@@ -62,9 +62,9 @@ async fn a_conversation_is_in_order_of_creation(db: &Db) {
 
     assert_eq!(said(&ann, "context", None).await, ["m", "z", "a"]);
     assert_eq!(said(&ann, "context", Some(2)).await, ["z", "a"]);
-    assert_eq!(said(&store, "context", Some(usize::MAX)).await, ["m", "z", "a", "intruder"]);
+    assert_eq!(said(&bo, "context", Some(usize::MAX)).await, ["intruder"]);
     for (context, last) in [("context", Some(0)), ("missing", None), ("\0", None)] {
-        assert_eq!(said(&store, context, last).await, [""; 0]);
+        assert_eq!(said(&ann, context, last).await, [""; 0]);
     }
     let last =
         async |query: TaskQuery| ann.conversation(&query, Some(1)).try_collect::<Vec<_>>().await;

@@ -67,13 +67,14 @@ async fn erasing_an_owner_leaves_no_row_in_any_table(db: &Db) {
     let (id, events) = client.stream_to_first_chunk(say("chunks=1 hang")).await;
     let config = TaskPushNotificationConfig { url, ..push_config(&id, "hook") };
     client.sdk.create_push_config(&config).await.unwrap();
+    client.send(say("orphan")).await.unwrap_err();
     let ann = store.for_owner("ann").unwrap();
     ann.put(completed("labeled").with_metadata(json!({"k": "v"}))).await.unwrap();
     for table in db.task_tables().await {
         assert!(db.rows_in(&table).await > 0, "{table}");
     }
 
-    assert_eq!(ann.erase(&TaskQuery::new(), |_| {}).await.unwrap(), 2);
+    assert_eq!(ann.erase(&TaskQuery::new(), |_| {}).await.unwrap(), 3);
     soon(events.count()).await;
     db.assert_no_task_rows().await;
     assert_eq!(db.rows_in("a2a_task_counts WHERE owner = 'ann'").await, 0);
@@ -109,7 +110,7 @@ async fn erasing_takes_only_what_matches_in_bounded_batches(db: &Db) {
 
     let anns = TaskQuery::new().owner("ann");
     for (query, refusal) in [
-        (TaskQuery::new(), "an owner or a context"),
+        (TaskQuery::new(), "an owner, an agent or a context"),
         (anns.clone().state(a2a::TaskState::Working), "no other filter"),
         (anns.clone().status_before(chrono::Utc::now()), "no other filter"),
         (anns.clone().metadata("k", "v"), "no other filter"),

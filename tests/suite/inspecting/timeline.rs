@@ -48,7 +48,7 @@ async fn a_conversation_is_recorded_with_its_causes_and_replicas(db: &Db) {
         (Submitted, "message on a"),
         (Working, "agent on a"),
         (InputRequired, "agent on a"),
-        (InputRequired, "message on b"),
+        (Submitted, "message on b"),
         (Working, "agent on b"),
         (Completed, "agent on b"),
     ]);
@@ -92,7 +92,7 @@ async fn each_ending_has_its_cause(db: &Db) {
     for (id, state, cause) in [
         (canceled, Canceled, "cancel on a"),
         (stopped, Failed, "shutdown on a"),
-        (panicked, Failed, "agent-error on a"),
+        (panicked, Failed, "agent-panic on a"),
         (start(&hasty, "hang").await, Failed, "run-deadline on b"),
         (start(&curt, "input hang").await, Failed, "input-deadline on c"),
     ] {

@@ -50,7 +50,7 @@ async fn another_error_still_fails_a_resumed_run(db: &Db) {
     // An agent may try its new type first, and then its old one.
     assert!(call.run.checkpoint::<u32>().is_err() && call.checkpoint().is_some());
     call.error().await;
-    assert_eq!(server.failure(&id).await, None);
+    assert_eq!(server.failure(&id).await.unwrap(), "agent-error");
 }
 
 #[cfg(feature = "encryption")]

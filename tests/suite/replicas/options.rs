@@ -245,7 +245,8 @@ async fn the_extended_card_is_served(db: &Db) {
     let for_caller = move |params: &ServiceParams| Ok(card(&params["x-user"][0]));
     let builder = || ReplicaHandler::builder(Scripted, store.clone());
     for (handler, expected) in [
-        (builder(), Err(EXTENDED_CARD_NOT_CONFIGURED)),
+        (builder(), Err(UNSUPPORTED_OPERATION)),
+        (builder().configure(|sdk| sdk), Err(EXTENDED_CARD_NOT_CONFIGURED)),
         (
             builder().configure(move |sdk| sdk.with_extended_agent_card(card("all"))),
             Ok(card("all")),

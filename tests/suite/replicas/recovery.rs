@@ -121,8 +121,8 @@ async fn an_answer_outlives_a_shutdown_before_the_agents_first_event(db: &Db) {
 
 async fn a_killed_wait_for_auth_fails_and_a_killed_wait_for_input_goes_on(db: &Db) {
     let (doomed, survivor) = Replica::pair(&short_lease(db)).await;
-    let (needs_auth, _events) = doomed.client.stream(say("auth hang"), 2).await;
-    let (needs_input, _events) = doomed.client.stream(say("input hang"), 2).await;
+    let (needs_auth, _events) = doomed.client.stream(say("auth hang"), 3).await;
+    let (needs_input, _events) = doomed.client.stream(say("input hang"), 3).await;
     doomed.process.kill().await;
 
     let failed = survivor.client.wait_for_state(&needs_auth, TaskState::Failed).await;

@@ -111,8 +111,8 @@ async fn a_sender_that_stops_reading_gets_every_chunk_and_holds_up_nothing(db: &
         }
         let events = rest(unread.unwrap()).await;
         let chunks = (1..=5000).map(|n| chunk_event(id, "context", n, n == 5000));
-        assert!(events[1..5001] == Vec::from_iter(chunks), "{id}");
-        assert_eq!((events.len(), state_of(&events[5001])), (5002, Some(end)));
+        assert!(events[2..5002] == Vec::from_iter(chunks), "{id}");
+        assert_eq!((events.len(), state_of(&events[5002])), (5003, Some(end)));
     }
 }
 

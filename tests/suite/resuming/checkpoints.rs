@@ -125,7 +125,7 @@ async fn a_checkpoint_over_the_limit_fails_the_task(db: &Db) {
     call.save("12345678").await;
     assert!(!call.is_stopped());
     call.save("123456789").await;
-    assert_eq!(server.failure(call.id()).await, None);
+    assert_eq!(server.failure(call.id()).await.unwrap(), "agent-error");
     assert!(call.is_stopped());
     assert_eq!(db.rows_in("a2a_jobs").await, 0);
 }

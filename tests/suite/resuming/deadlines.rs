@@ -136,5 +136,5 @@ async fn an_answer_or_a_workers_status_ends_the_wait(db: &Db) {
     assert_eq!(server.failure(&left).await.unwrap(), "input-deadline");
     eventually("the stale wait goes", async || db.rows_in("a2a_jobs").await == 1).await;
     assert_eq!(server.task(&edited).await.status.state, Working);
-    assert_eq!(server.task(call.id()).await.status.state, InputRequired);
+    assert_eq!(server.task(call.id()).await.status.state, Submitted);
 }

@@ -23,7 +23,8 @@ pub async fn obey(url: &str, mut orders: Orders) {
             ("append", Some(call)) => call.append(text).await,
             ("save", Some(call)) => call.save(text).await,
             ("replace", Some(call)) => {
-                let task = working(call.id()).in_context(&call.context.context_id);
+                let task =
+                    working(call.id()).with_history(&[]).in_context(&call.context.context_id);
                 call.step(StreamResponse::Task(task.with_chunk(text))).await;
             }
             ("flood", Some(call)) => {

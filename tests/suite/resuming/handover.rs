@@ -137,7 +137,7 @@ async fn a_plain_executor_starts_its_turn_again(db: &Db) {
         (handler, Client::new(&url, None))
     };
     let (old, client) = start(false).await;
-    let (id, _events) = client.stream(say("hello"), 2).await;
+    let (id, _events) = client.stream(say("hello"), 3).await;
     old.shutdown(Duration::ZERO).await;
 
     let (_new, client) = start(true).await;

@@ -181,7 +181,9 @@ async fn a_message_does_not_wait_where_there_is_room_for_all() {
     for call in &calls {
         call.complete().await;
     }
-    let (call, own) = server.send(say("next")).await;
+    let (call, mut own) = server.send(say("next")).await;
+    // The sender of a message that had been queued would have its task already.
+    assert!(futures::FutureExt::now_or_never(futures::StreamExt::next(&mut own)).is_none());
     call.complete().await;
-    assert_eq!(Vec::from_iter(rest(own).await.iter().map(state_of)), [Some(Completed)]);
+    assert_eq!(ending(own).await, Some(Completed));
 }

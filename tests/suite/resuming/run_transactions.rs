@@ -99,7 +99,7 @@ async fn an_agents_error_rolls_it_back<DB: Shop>(db: &Db, pool: &Pool<DB>) {
     // A real agent's transaction is in its stream, and is dropped with it.
     call.stopped().await;
     drop(transaction);
-    assert_eq!(server.failure(call.id()).await, None);
+    assert_eq!(server.failure(call.id()).await.unwrap(), "agent-error");
     assert_eq!(server.task(call.id()).await.chunks(), ["before"]);
     assert!(orders(db).await.is_empty());
 }
@@ -109,7 +109,7 @@ async fn a_bad_event_rolls_it_back<DB: Shop>(db: &Db, pool: &Pool<DB>) {
     // The task has no artifact to append to.
     let call = server.work("hello").await;
     call.step(book(&call, pool, "tea").await.commit(&())).await;
-    assert_eq!(server.failure(call.id()).await, None);
+    assert_eq!(server.failure(call.id()).await.unwrap(), "agent-error");
     assert!(orders(db).await.is_empty());
 }
 

@@ -52,7 +52,7 @@ async fn a_cancel_is_announced_once_whoever_makes_it(db: &Db) {
     for (script, before) in [("chunks=1 hang", "working 1"), ("ask", "working inputrequired")] {
         for client in [Some(&running.client), Some(&other.client), None] {
             let hook = Receiver::start(Up);
-            let (id, _events) = running.client.stream(hook.with(script), 2).await;
+            let (id, _events) = running.client.stream(hook.with(script), 3).await;
             match client {
                 Some(client) => drop(client.cancel(&id).await.unwrap()),
                 None => drop(store.cancel(&id).await.unwrap()),

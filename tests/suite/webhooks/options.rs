@@ -33,7 +33,7 @@ async fn status_only_sends_no_artifact_and_no_snapshot(db: &Db) {
     server.client.sdk.send_message(&answer(&id, "reply")).await.unwrap();
     server.client.send(answer(&id, "burst=20")).await.unwrap();
     until_all_delivered(db).await;
-    assert_eq!(hook.heard(), "working inputrequired reply working completed");
+    assert_eq!(hook.heard(), "working inputrequired reply inputrequired working completed");
 
     server.client.send(late.with("burst=3")).await.unwrap();
     expire_events(db).await;

@@ -46,7 +46,7 @@ async fn it_follows_across_turns_until_the_task_ends(db: &Db) {
     let live = tokio::spawn(all(store.watch_from(&id, 2).await.unwrap()));
     server.client.sdk.send_message(&answer(&id, "reply")).await.unwrap();
     server.client.send(answer(&id, "burst=1")).await.unwrap();
-    let expected = "3:inputrequired 6:reply 9:working 10:1 11:completed";
+    let expected = "3:inputrequired 6:reply 7:inputrequired 10:working 11:1 12:completed";
     assert_eq!(live.await.unwrap(), expected);
     assert_eq!(all(store.watch_from(&id, 2).await.unwrap()).await, expected);
 

@@ -37,7 +37,6 @@ pub enum Target {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mode {
     Blocking,
-    Immediate,
     Streaming,
 }
 
@@ -124,13 +123,13 @@ pub fn case(push_share: f64) -> impl Strategy<Value = Vec<Step>> {
 }
 
 fn history_length() -> impl Strategy<Value = Option<i32>> {
-    maybe(-1..4)
+    maybe(0..4)
 }
 
 prop_compose! {
     fn request(target: impl Strategy<Value = Target>, push_share: f64)(
         target in target,
-        mode in select(vec![Mode::Blocking, Mode::Immediate, Mode::Streaming]),
+        mode in select(vec![Mode::Blocking, Mode::Streaming]),
         role in prop_oneof![30 => Just(Role::User), 1 => select(vec![Role::Agent, Role::Unspecified])],
         context_id in prop_oneof![12 => Just(None), 4 => Just(Some("a")), 1 => Just(Some("b"))],
         history_length in history_length(),
@@ -138,6 +137,7 @@ prop_compose! {
         has_push_config in weighted(push_share),
         script in script(),
     ) -> Request {
+        let script = as_both_serve_alike(script, target, mode);
         Request { target, mode, role, context_id, history_length, has_extras, has_push_config, script }
     }
 }
@@ -146,6 +146,28 @@ fn script() -> impl Strategy<Value = Vec<Act>> {
     let act = prop_oneof![40 => event(), 4 => Just(Act::Pause)];
     let after_reply = vec(event(), 0..2).prop_map(|rest| [vec![Act::Reply], rest].concat());
     prop_oneof![8 => vec(act, 0..6).prop_map(with_barriers), 1 => after_reply]
+}
+
+/// Leaves out the time before an answer's first status, what follows a question that a sender blocks
+/// on, and an open turn that waits for a message.
+fn as_both_serve_alike(acts: Vec<Act>, target: Target, mode: Mode) -> Vec<Act> {
+    let begins_with_status = matches!(acts.first(), Some(Act::Status { .. }));
+    let start =
+        (target != Target::New && !begins_with_status).then(|| Act::status(TaskState::Working));
+    let (mut script, mut is_interrupted) = (Vec::new(), false);
+    for act in start.into_iter().chain(acts) {
+        if act == Act::Pause && std::mem::take(&mut is_interrupted) {
+            script.push(Act::status(TaskState::Working));
+        }
+        script.push(act.clone());
+        if let Act::Status { state, .. } | Act::Task { state, .. } = act {
+            is_interrupted = matches!(state, TaskState::InputRequired | TaskState::AuthRequired);
+            if state == TaskState::InputRequired && mode == Mode::Blocking {
+                break;
+            }
+        }
+    }
+    script
 }
 
 /// Only a status or a task is sure to be committed when the agent is polled again. Without one
@@ -161,13 +183,11 @@ fn with_barriers(acts: Vec<Act>) -> Vec<Act> {
     script
 }
 
+/// It never fails, since only the SDK would tell the client of that.
 fn cancel_script() -> impl Strategy<Value = Vec<Act>> {
-    let act = prop_oneof![
-        4 => status(Just(TaskState::Canceled)),
-        1 => status(state()),
-        2 => chunk(),
-        1 => Just(Act::Fail),
-    ];
+    let whole_chunk =
+        chunk().prop_filter("appends", |it| !matches!(it, Act::Chunk { append: Some(true), .. }));
+    let act = prop_oneof![2 => status(Just(TaskState::Canceled)), 1 => whole_chunk];
     vec(act, 0..3)
 }
 

@@ -23,7 +23,9 @@ on_both!(
 /// Where ours differs on purpose. The SDK's side is made to do the same, at the one place that
 /// names the difference, so the rest of each case is still compared in full.
 ///
-/// A subscriber is compared only up to its snapshot. `subscribe.rs` tests what follows.
+/// Where ours follows the specification in ways that the SDK's side cannot be made to, `cases` generates
+/// nothing, and `specification.rs` has the tests. A subscriber is compared only up to its snapshot.
+/// `subscribe.rs` tests what follows.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Difference {
     /// The SDK stores an answer only with the agent's first status, chunk or task.
@@ -38,17 +40,23 @@ enum Difference {
     ACancelDropsTheAgent,
     /// What the executor's `cancel` then emits is stored, but open streams have already ended.
     ACancelEndsStreamsAtOnce,
+    /// The SDK's opens with the agent's first event. Here, ours is made to do the same.
+    AStreamOpensWithTheTask,
+    /// The SDK's status says "Internal error". Here, ours is made to do the same.
+    AFailureHasAReason,
 }
 
 use Difference::*;
 
-const DIFFERENCES: [Difference; 6] = [
+const DIFFERENCES: [Difference; 8] = [
     AnAnswerIsStoredAtOnce,
     ABareReplyIsStored,
     AnEventForAnotherTaskIsRefused,
     ARefusedPushConfigLeavesNoTask,
     ACancelDropsTheAgent,
     ACancelEndsStreamsAtOnce,
+    AStreamOpensWithTheTask,
+    AFailureHasAReason,
 ];
 
 impl Difference {
@@ -59,7 +67,7 @@ impl Difference {
         let cancel = |script| Step::Cancel { target: Target::Current, has_metadata: false, script };
         match self {
             AnAnswerIsStoredAtOnce => {
-                vec![new(&[Act::status(InputRequired)]), Step::Send(send(Target::Current, &[]))]
+                vec![new(&[Act::status(Working)]), Step::Send(send(Target::Current, &[]))]
             }
             ABareReplyIsStored => vec![new(&[Act::Reply])],
             AnEventForAnotherTaskIsRefused => vec![new(&[Act::Stray])],
@@ -67,7 +75,19 @@ impl Difference {
                 vec![Step::Send(Request { has_push_config: true, ..send(Target::New, &[]) })]
             }
             ACancelDropsTheAgent => vec![new(&[Act::Pause]), cancel(vec![])],
-            ACancelEndsStreamsAtOnce => vec![new(&[Act::Pause]), cancel(vec![Act::Fail])],
+            ACancelEndsStreamsAtOnce => {
+                vec![
+                    new(&[Act::Pause]),
+                    cancel(vec![Act::Chunk {
+                        artifact_id: 0,
+                        append: None,
+                        parts: 1,
+                        metadata_key: None,
+                    }]),
+                ]
+            }
+            AStreamOpensWithTheTask => vec![new(&[Act::status(Completed)])],
+            AFailureHasAReason => vec![new(&[Act::Fail])],
         }
     }
 }

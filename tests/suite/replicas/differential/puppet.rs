@@ -103,7 +103,6 @@ impl AgentExecutor for Puppet {
                         }
                         true
                     }
-                    (_, Mode::Immediate) => true,
                     (Ok(event), Mode::Blocking) => state_of(event) == Some(TaskState::AuthRequired),
                     _ => false,
                 };
@@ -165,7 +164,12 @@ impl Amends {
 fn perform(act: &Act, n: usize, context: &ExecutorContext) -> Result<StreamResponse, A2AError> {
     let (task_id, context_id) = context.task_info();
     let metadata = |key: Option<u8>| key.map(|key| [(format!("key {key}"), json!(n))].into());
-    let from_agent = |id: &str| Message { role: Role::Agent, ..message(id) };
+    let from_agent = |id: &str| Message {
+        role: Role::Agent,
+        task_id: Some(task_id.clone()),
+        context_id: Some(context_id.clone()),
+        ..message(id)
+    };
     let numbered =
         |id: u8, parts| artifact(&id.to_string(), vec![Part::text(n.to_string()); parts]);
     Ok(match act.clone() {
@@ -201,6 +205,10 @@ fn perform(act: &Act, n: usize, context: &ExecutorContext) -> Result<StreamRespo
             let given = context.stored_task.clone().filter(|_| !is_blank);
             let mut task = given.unwrap_or_else(|| working(&task_id).in_context(&context_id));
             (task.status, task.metadata) = (status(state), metadata(metadata_key));
+            // What is absent would be erased by the SDK, and kept by ours.
+            task.metadata.get_or_insert_default();
+            task.history.get_or_insert_default();
+            task.artifacts.get_or_insert_default();
             for id in artifact_ids {
                 task.artifacts.get_or_insert_default().push(numbered(id, 1));
             }

@@ -9,7 +9,7 @@ use a2a_server::{
     DefaultRequestHandler, HttpPushSender, InMemoryPushConfigStore, InMemoryTaskStore,
     RequestHandler, ServiceParams, TaskStore,
 };
-use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
+use a2a_sql_store::{REASON_KEY, ReplicaHandler, SqlTaskStore};
 use async_trait::async_trait;
 use futures::StreamExt;
 use serde::Serialize;
@@ -75,6 +75,9 @@ impl Side {
         }
         play.finish_turn().await;
         play.look().await;
+        if differences.contains(&AFailureHasAReason) {
+            play.seen.iter_mut().for_each(hide_reason);
+        }
         let mut ids = Vec::new();
         Vec::from_iter(play.seen.into_iter().map(|it| without_ids(&exactly(&steady(it)), &mut ids)))
     }
@@ -165,10 +168,22 @@ impl Play<'_> {
 
         let (handler, puppet) = (self.side.handler.clone(), self.side.puppet.clone());
         let (params, send) = (params(request.has_extras), self.message(n, request));
+        let is_new = request.target == Target::New;
+        let hides_opening = amends.is_none() && self.differences.contains(&AStreamOpensWithTheTask);
         let sender = tokio::spawn(async move {
             let reply = match mode {
                 Mode::Streaming => match handler.send_streaming_message(&params, send).await {
-                    Ok(events) => json!({"events": events.map(shown).collect::<Vec<_>>().await}),
+                    Ok(events) => {
+                        let mut events: Vec<_> = events.map(shown).collect().await;
+                        // The agent's own tasks have metadata, and it begins no answer with one.
+                        let first = events.first().and_then(|event| event.get("task"));
+                        if hides_opening
+                            && first.is_some_and(|it| !is_new || it.get("metadata").is_none())
+                        {
+                            events.remove(0);
+                        }
+                        json!({"events": events})
+                    }
                     Err(error) => shown(Err::<(), _>(error)),
                 },
                 _ => shown(handler.send_message(&params, send).await),
@@ -178,7 +193,6 @@ impl Play<'_> {
             replied.send_replace(true);
             reply
         });
-        let is_new = request.target == Target::New;
         self.follow(Turn { is_new, sender, pauses, resume: None, amends }).await;
     }
 
@@ -195,7 +209,7 @@ impl Play<'_> {
                 .has_push_config
                 .then(|| self.side.webhook.config("")),
             history_length: request.history_length,
-            return_immediately: (request.mode == Mode::Immediate).then_some(true),
+            return_immediately: None,
         };
         SendMessageRequest {
             message,
@@ -278,6 +292,18 @@ fn shown(result: Result<impl Serialize, A2AError>) -> Value {
                 (error.message.replace('"', ""), format!("{:?}", error.details));
             json!({"error": error.code, "message": message, "details": details})
         }
+    }
+}
+
+fn hide_reason(value: &mut Value) {
+    if value["metadata"][REASON_KEY] == "agent-error" {
+        value["parts"][0]["text"] = json!("Internal error");
+        value.as_object_mut().unwrap().remove("metadata");
+    }
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(hide_reason),
+        Value::Array(items) => items.iter_mut().for_each(hide_reason),
+        _ => {}
     }
 }
 
