@@ -42,13 +42,15 @@ pages! {
     hosting: "Connections, poolers, failover, grants, open snapshots and scaling to zero.",
         "#sizing-connections", "#poolers", "#failover";
     importing: "What `import` reads, how it maps each source, and what it reports.", "#runs";
-    inspecting: "Where a task runs, what happened to it, and exporting or erasing a user's data.";
+    inspecting: "Where a task runs, what happened to it, and exporting or erasing a user's data.",
+        "#conversations", "#a-failed-task";
     operations: "Retention, encryption, backups, outages and monitoring.", "#a-full-disk",
         "#retention", "#encrypting-push-configs", "#outages";
     performance: "Every figure, with its method.", "#size-and-memory";
     reliability: "The faults that the store is tested under.";
-    replicas: "`ReplicaHandler`, its guarantees and their limits.", "#transports", "#liveness";
-    resuming: "Checkpoints, hand-over, limits, and what is exactly once.", "#crash-loops";
+    replicas: "`ReplicaHandler`, its guarantees and their limits.", "#transports", "#liveness",
+        "#agents", "#owners", "#errors-that-a-client-can-act-on";
+    resuming: "Checkpoints, hand-over, limits, and what is exactly once.", "#crash-loops", "#reasons";
     schema: "Migrations, upgrades, and querying tasks by hand.", "#upgrading-from-format-1";
     switching: "Other stores' calls mapped to these, ADK-Rust and A2A 0.3.", "#adk-rust",
         "#edits-beside-a-running-agent";

@@ -28,9 +28,9 @@ const MOST_RUNS: usize = 1_000_000;
 
 /// A request handler that runs an agent durably, on any number of replicas that share a database.
 ///
-/// It answers as the SDK's `DefaultRequestHandler` does. In addition, a message that was accepted is
+/// It takes the place of the SDK's `DefaultRequestHandler`. A message that it has accepted is
 /// never lost, clients can subscribe and cancel on any replica, and the tasks of a replica that dies
-/// are recovered. [The manual](crate::manual::replicas) has the guarantees.
+/// are recovered. [The manual](crate::manual::replicas) has the guarantees, and the differences.
 ///
 /// ```
 /// # use a2a::{A2AError, StreamResponse};

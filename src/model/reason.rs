@@ -20,15 +20,7 @@ use a2a::{Message, Part, Role};
 /// | `store-failed` | Its progress could not be stored, or read back |
 /// | `webhook-failed` | One of its webhooks failed, with `fail_on_error` on |
 ///
-/// In an error it stands in the `metadata` of the `google.rpc.ErrorInfo`, beside `taskId` if there is a task.
-///
-/// | Value | What happened | What to do |
-/// |---|---|---|
-/// | `queue-full` | The message was not accepted | Send it again later |
-/// | `shutting-down` | The request was refused, or a subscription was ended | Make it again, on another replica |
-/// | `handed-over` | The message was accepted, and this server can no longer follow its task | Subscribe to the task, or get it. Send again only with [deduplication](crate::manual::deduplication) on |
-/// | `store-unavailable` | The database could not be reached | Try again later |
-/// | `outcome-unknown` | A write was sent, and its answer was lost | Get the task first |
+/// [The manual](crate::manual::replicas#errors-that-a-client-can-act-on) has the values for errors.
 ///
 /// Later versions may add values. A FAILED status that the agent has given itself has none.
 pub const REASON_KEY: &str = "a2a-sql-store/reason";

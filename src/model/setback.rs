@@ -5,7 +5,7 @@ use a2a::errordetails::TypedDetail;
 
 use super::reason::REASON_KEY;
 
-/// [`REASON_KEY`] documents each.
+/// `docs/replicas.md` says what a client should do about each.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Setback {
     QueueFull,
