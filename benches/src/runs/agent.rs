@@ -123,7 +123,13 @@ impl Client {
     }
 
     async fn once_working(mut events: Events) -> Result<Self> {
-        let (task_id, status) = match events.try_next().await? {
+        let mut first = events.try_next().await?;
+        // A sender's stream may open with the task as it was accepted.
+        if matches!(&first, Some(StreamResponse::Task(it)) if it.status.state == TaskState::Submitted)
+        {
+            first = events.try_next().await?;
+        }
+        let (task_id, status) = match first {
             Some(StreamResponse::StatusUpdate(update)) => (update.task_id, update.status),
             Some(StreamResponse::Task(task)) => (task.id, task.status),
             other => bail!("a stream began with {other:?}"),
