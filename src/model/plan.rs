@@ -190,7 +190,7 @@ impl Planner<'_> {
             Op::Accept(accept) if accept.new_context.is_some() => Err(self.already_exists()),
             Op::Accept(accept) => self.accept_answer(view, accept, push),
             Op::Advance(progress) => self.advance(view, progress),
-            Op::EndTurn { wait_ms } => self.end_turn(view, *wait_ms),
+            Op::EndTurn { lease_token, wait_ms } => self.end_turn(view, *lease_token, *wait_ms),
             Op::Push(edit) => {
                 let before = push.ok_or(PlanError::NeedsPushConfigs)?;
                 let registers = matches!(write.announce, Announce::Register(_));

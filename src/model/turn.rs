@@ -49,7 +49,7 @@ impl Planner<'_> {
             );
             return Err(Error::Invalid(reason).into());
         }
-        if lease_token.is_some() {
+        if lease_token.is_some() && !is_interrupted(state) {
             return Ok(Plan::leaving(Some(view)));
         }
         let configs = match accept.push {
@@ -69,7 +69,10 @@ impl Planner<'_> {
         if is_interrupted(state) || accept.run.state == JobState::Queued {
             task.status = submitted(self.write.now.max(view.row.updated_at));
         }
-        self.open_turn(self.replace(view, &Arc::new(task))?, accept, configs, Some(prior))
+        let plan =
+            self.open_turn(self.replace(view, &Arc::new(task))?, accept, configs, Some(prior))?;
+        // The plan is made even so, since a message that would be refused must not end the open turn.
+        Ok(if lease_token.is_some() { Plan::leaving(Some(view)) } else { plan })
     }
 
     /// The token fences, not the clock: a dead replica's lease holds until its task is recovered.
@@ -114,8 +117,13 @@ impl Planner<'_> {
     }
 
     /// Leaves the task as it is if its turn has ended meanwhile, or has gone on.
-    pub(super) fn end_turn(self, view: &TaskView, wait_ms: Option<i64>) -> Planned {
-        if view.row.lease_token.is_none() || !is_interrupted(&view.row.state) {
+    pub(super) fn end_turn(
+        self,
+        view: &TaskView,
+        lease_token: i64,
+        wait_ms: Option<i64>,
+    ) -> Planned {
+        if view.row.lease_token != Some(lease_token) || !is_interrupted(&view.row.state) {
             return Ok(Plan::leaving(Some(view)));
         }
         let task = view.snapshot.as_ref().ok_or(PlanError::NeedsTask)?.task.clone();

@@ -114,9 +114,10 @@ pub(crate) enum Op {
     },
     Accept(Arc<Accept>),
     Advance(Arc<Progress>),
-    /// Ends the open turn of a task that asks for input or credentials, and so stops its run. The task
-    /// then waits for the answer, for up to this long.
+    /// Ends the turn that has this lease, if it asks for input or credentials, and so stops its run. The
+    /// task then waits for the answer, for up to `wait_ms`.
     EndTurn {
+        lease_token: i64,
         wait_ms: Option<i64>,
     },
     Push(PushEdit),

@@ -163,6 +163,7 @@ impl Acceptor {
     ) -> Result<(TaskRow, Arc<Task>, Option<Prior>), A2AError> {
         let (store, id, accept) = (&turn.store, &turn.task_id, Arc::new(accept));
         let (deadline, mut backoff) = (Instant::now() + ANSWER_WAIT, Backoff::default());
+        let mut asking_turn = None;
         loop {
             let write = self.kit.committer.identity.write(store, id, Op::Accept(accept.clone()));
             let outcome = match store.submit("accept", write).await {
@@ -176,14 +177,20 @@ impl Acceptor {
             if let Some(Snapshot { task, .. }) = snapshot.filter(|_| outcome.changed) {
                 return Ok((row, task, outcome.prior.map(|prior| *prior)));
             }
-            if let Some(refusal) = refusal(id, &row.state) {
+            // A later turn's question is not the one that this message answers.
+            let lease_token = *asking_turn.get_or_insert(row.lease_token.unwrap_or_default());
+            if let Some(refusal) = refusal(id, &row.state, row.lease_token == Some(lease_token)) {
                 return Err(refusal);
             }
             if Instant::now() < deadline {
                 tokio::time::sleep_until(backoff.next().min(deadline)).await;
             } else {
                 let wait_ms = self.kit.rules.await_input_for.map(|wait| wait.as_millis() as i64);
-                let write = self.kit.committer.identity.write(store, id, Op::EndTurn { wait_ms });
+                let write = self.kit.committer.identity.write(
+                    store,
+                    id,
+                    Op::EndTurn { lease_token, wait_ms },
+                );
                 store.submit("end_turn", write).await?;
             }
         }
@@ -203,11 +210,11 @@ async fn push_row(turn: &NewTurn) -> Result<Option<PushRow>> {
 
 /// What to tell the sender of a message that its task did not take. `None` means to try again.
 /// The codes and the words are the SDK's.
-fn refusal(id: &str, state: &TaskState) -> Option<A2AError> {
+fn refusal(id: &str, state: &TaskState, is_same_turn: bool) -> Option<A2AError> {
     if state.is_terminal() {
         return Some(already_ended(id));
     }
-    let is_busy = !is_interrupted(state);
+    let is_busy = !is_interrupted(state) || !is_same_turn;
     is_busy
         .then(|| A2AError::invalid_request(format!("task execution is already in progress: {id}")))
 }
@@ -225,14 +232,15 @@ mod tests {
 
     #[test]
     fn only_an_answer_to_a_question_waits_for_the_open_turn() {
-        for (state, code) in [
-            (Completed, Some(UNSUPPORTED_OPERATION)),
-            (Working, Some(INVALID_REQUEST)),
-            (Submitted, Some(INVALID_REQUEST)),
-            (InputRequired, None),
-            (AuthRequired, None),
+        for (state, is_same_turn, code) in [
+            (Completed, false, Some(UNSUPPORTED_OPERATION)),
+            (Working, true, Some(INVALID_REQUEST)),
+            (Submitted, true, Some(INVALID_REQUEST)),
+            (InputRequired, true, None),
+            (AuthRequired, true, None),
+            (InputRequired, false, Some(INVALID_REQUEST)),
         ] {
-            assert_eq!(refusal("t", &state).map(|it| it.code), code, "{state:?}");
+            assert_eq!(refusal("t", &state, is_same_turn).map(|it| it.code), code, "{state:?}");
         }
     }
 }
