@@ -15,6 +15,8 @@ use super::queue::{QueuePlace, RunQueue};
 use super::request::{SendRequest, shown_at_start};
 use super::tied::TiedRuns;
 use crate::db::Backoff;
+use crate::db::queries::tasks;
+use crate::model::limits::is_key;
 use crate::model::push::PushRow;
 use crate::model::receipt::Receipt;
 use crate::model::row::TaskRow;
@@ -73,8 +75,11 @@ impl Acceptor {
     }
 
     async fn commit_and_start(&self, turn: NewTurn, lease: Lease) -> Result<Accepted, A2AError> {
-        let Some(place) = self.queue.enter(&turn.task_id).await? else {
-            return Err(self.queue.refusal(turn.request.message.task_id.as_deref()));
+        let place = match self.queue.enter(&turn.task_id).await? {
+            Some(place) => place,
+            // The turn that this message will end may itself hold the room that the queue waits for.
+            None if answers_open_turn(&turn).await? => self.queue.enter_past_limit(&turn.task_id),
+            None => return Err(self.queue.refusal(turn.request.message.task_id.as_deref())),
         };
         let accept = self.plan(&turn, &place, lease.token).await?;
         if place.must_wait() {
@@ -195,6 +200,14 @@ impl Acceptor {
             }
         }
     }
+}
+
+async fn answers_open_turn(NewTurn { store, task_id, new_context, .. }: &NewTurn) -> Result<bool> {
+    if new_context.is_some() || !is_key(task_id) {
+        return Ok(false);
+    }
+    let row = tasks::row(store.db(), task_id).await?.filter(|row| row.is_visible_to(&store.scope));
+    Ok(row.is_some_and(|row| row.lease_token.is_some() && is_interrupted(&row.state)))
 }
 
 /// The push config that came with the message, checked and ready to store.

@@ -70,12 +70,8 @@ impl RunQueue {
         }
         let free_room = self.free_room();
         let most = self.max_queued.max(free_room);
-        let entering = {
-            let mut entering = self.entering.lock();
-            entering.insert(task_id.to_owned());
-            Vec::from_iter(entering.iter().take(most + 1).cloned())
-        };
-        let place = QueuePlace(Some((self.clone(), Standing::Entering(task_id.to_owned()))));
+        let place = self.enter_past_limit(task_id);
+        let entering = Vec::from_iter(self.entering.lock().iter().take(most + 1).cloned());
         let Some(left) = most.checked_sub(entering.len()) else {
             return Ok(None);
         };
@@ -86,6 +82,12 @@ impl RunQueue {
         // Without that, a steady flow of messages would keep queueing while the replica stood idle.
         let room = (in_line <= free_room).then(|| self.try_enter()).flatten();
         Ok(room.or((in_line <= self.max_queued).then_some(place)))
+    }
+
+    /// A place in the queue, however full that is.
+    pub fn enter_past_limit(self: &Arc<Self>, task_id: &str) -> QueuePlace {
+        self.entering.lock().insert(task_id.to_owned());
+        QueuePlace(Some((self.clone(), Standing::Entering(task_id.to_owned()))))
     }
 
     /// Room to run now, if there is any.
