@@ -83,6 +83,7 @@ impl Reply {
         let Some(task) = self.opening.take().filter(|_| !can_open) else {
             return Ok(event);
         };
+        // The event comes next. If there is none, the turn is over and the task is all there is.
         if event.is_none() {
             self.until = Until::FirstEvent;
         }
@@ -134,8 +135,9 @@ impl Reply {
         let mut deadline = returns_at_once.then(|| Instant::now() + FIRST_EVENT_WAIT);
         let mut response = None;
         while let Some(event) = self.next_before(deadline).await? {
-            if status_of(&event).is_some_and(|it| it.state == TaskState::InputRequired) {
-                deadline.get_or_insert(Instant::now() + TURN_END_WAIT);
+            if let Some(status) = status_of(&event).filter(|_| !returns_at_once) {
+                let asks = status.state == TaskState::InputRequired;
+                deadline = asks.then(|| deadline.unwrap_or(Instant::now() + TURN_END_WAIT));
             }
             let is_final;
             (response, is_final) = blocking_response(event, returns_at_once);
