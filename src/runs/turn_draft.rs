@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use a2a::{StreamResponse, Task, TaskState, TaskStatus};
+use a2a::{Role, StreamResponse, Task, TaskState, TaskStatus};
 use tokio::time::Instant;
 
 use super::failure::RunError;
@@ -49,6 +49,8 @@ pub(super) struct TurnDraft {
     /// What becomes of the job, if the turn has been failed.
     failing: Option<RunEdit>,
     last_error: Option<String>,
+    /// Whether the turn's message continued a task.
+    is_answer: bool,
     output: Output,
     /// A task shows SUBMITTED once its answer is accepted. This is the status from before that, which
     /// comes back if the agent ends its stream without giving one.
@@ -72,7 +74,7 @@ pub(super) struct TurnDraft {
 /// What the agent has emitted so far. A2A allows one bare message or a task's events, but not both.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Output {
-    Nothing { is_new_task: bool },
+    Nothing,
     TaskEvents,
     BareMessage,
 }
@@ -106,7 +108,8 @@ impl TurnDraft {
             written_has_asked: Some(run.has_asked),
             failing: None,
             last_error: None,
-            output: Output::Nothing { is_new_task: prior_status.is_none() },
+            output: Output::Nothing,
+            is_answer: prior_status.is_some(),
             hidden_status: prior_status.filter(|prior| {
                 stored.state == TaskState::Submitted && prior.state != TaskState::Submitted
             }),
@@ -179,7 +182,17 @@ impl TurnDraft {
     }
 
     fn apply(&mut self, mut event: StreamResponse) -> Result<(), RunError> {
-        let is_echo = self.correct_echo(&mut event);
+        let mut is_echo = false;
+        if let StreamResponse::Task(task) = &mut event
+            && self.is_answer
+        {
+            // Many agents emit the task that they were shown, which has the old question as its status.
+            is_echo = self.hidden_status.as_ref() == Some(&task.status);
+            if is_echo {
+                task.status = self.draft.task().status.clone();
+            }
+            keep_answer(task, self.draft.task());
+        }
         let state = status_of(&event).map(|status| status.state.clone());
         let is_message = matches!(event, StreamResponse::Message(_));
         match (self.output, event) {
@@ -190,7 +203,7 @@ impl TurnDraft {
                 .into());
             }
             // The client gets only the message and never hears of the task, so it is completed here.
-            (Output::Nothing { is_new_task: true }, StreamResponse::Message(reply)) => {
+            (Output::Nothing, StreamResponse::Message(reply)) if !self.is_answer => {
                 self.draft.complete_with(reply, now())?;
             }
             // The client may answer again at once, so the same commit shows that it is still asked.
@@ -210,22 +223,6 @@ impl TurnDraft {
                 wait.map(|wait| self.input_deadline.unwrap_or(Instant::now() + wait));
         }
         Ok(())
-    }
-
-    /// Many agents begin by emitting the task that they were shown. That has the old question, and may
-    /// lack the answer, so as it stands it would ask again. Returns whether `event` is such a task.
-    fn correct_echo(&self, event: &mut StreamResponse) -> bool {
-        let StreamResponse::Task(task) = event else {
-            return false;
-        };
-        let is_echo = self.hidden_status.as_ref() == Some(&task.status);
-        if is_echo {
-            let stored = self.draft.task();
-            task.status = stored.status.clone();
-            task.history
-                .take_if(|shown| stored.history.as_ref().is_some_and(|it| it.starts_with(shown)));
-        }
-        is_echo
     }
 
     fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), RunError> {
@@ -357,6 +354,20 @@ impl TurnDraft {
     pub fn let_agent_go_on(&mut self) {
         (self.at_barrier, self.is_at_checkpoint) = (false, false);
         self.sharing.grant();
+    }
+}
+
+/// A streaming answer's agent is shown the history without that answer. If it emits that history, or adds
+/// to it, the stored one stays and gains only what was added.
+fn keep_answer(emitted: &mut Task, stored: &Task) {
+    let (Some(shown), Some(stored)) = (&mut emitted.history, &stored.history) else {
+        return;
+    };
+    let answer = stored.iter().rfind(|message| message.role == Role::User);
+    if answer.is_some_and(|answer| shown.first() == stored.first() && !shown.contains(answer)) {
+        let common = shown.iter().zip(stored).take_while(|(shown, stored)| shown == stored).count();
+        let added = shown.drain(common..).filter(|message| !stored[common..].contains(message));
+        *shown = stored.iter().cloned().chain(added).collect();
     }
 }
 
