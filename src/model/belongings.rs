@@ -58,7 +58,9 @@ impl Belongings {
             related.restored =
                 Some(Box::new(RestoredRows { deliveries, receipts: self.receipts.clone() }));
         }
-        related.last_error.clone_from(&self.last_error);
+        if self.last_error.is_some() {
+            related.last_error = Some(self.last_error.clone());
+        }
         if is_new {
             related.timeline.clone_from(&self.timeline);
         }

@@ -56,7 +56,8 @@ pub(crate) struct Related {
     pub deliveries: Option<DeliveryEdit>,
     pub receipt: Option<ReceiptEdit>,
     pub restored: Option<Box<RestoredRows>>,
-    pub last_error: Option<String>,
+    /// `Some(None)` removes it.
+    pub last_error: Option<Option<String>>,
     /// Entries to add.
     pub timeline: Vec<TimelineRow>,
 }

@@ -109,7 +109,7 @@ impl Planner<'_> {
             labels: progress.labels.clone(),
             run: progress.run.clone(),
             receipt: progress.receipt.clone(),
-            last_error: progress.last_error.clone(),
+            last_error: progress.last_error.clone().map(Some),
             ..Related::default()
         };
         let mutation = Mutation::Update { before, row, content: progress.content.clone(), related };

@@ -118,6 +118,10 @@ impl Planner<'_> {
         (row.events_from, row.trim_version, row.trim_since) = (None, None, None);
         row.lease_token = None;
         related.run = before.and_then(|before| before.lease_token).map(|_| RunEdit::Delete);
+        let is_whole = restore.provenance.as_ref().is_some_and(|given| !given.is_partial);
+        if before.is_some_and(TaskRow::may_have_error) && (is_whole || !row.may_have_error()) {
+            related.last_error = Some(None);
+        }
         if let Some(given) = &restore.provenance {
             row.agent = given.agent.clone().or(row.agent).or_else(|| given.default_agent.clone());
             given.belongings.restore(&mut row, &mut related, before.is_none(), now)?;

@@ -37,7 +37,7 @@ struct Side<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     restored: Option<&'a RestoredRows>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    last_error: Option<&'a str>,
+    last_error: Option<&'a Option<String>>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     timeline: &'a [TimelineRow],
 }
@@ -165,7 +165,7 @@ impl<'a> BatchArguments<'a> {
         }
         let (run, deliveries) = (related.run.as_ref(), related.deliveries.as_ref());
         let (receipt, timeline) = (related.receipt.as_ref(), &related.timeline[..]);
-        let (restored, last_error) = (related.restored.as_deref(), related.last_error.as_deref());
+        let (restored, last_error) = (related.restored.as_deref(), related.last_error.as_ref());
         let has_rows = deliveries.is_some() || receipt.is_some() || restored.is_some();
         if run.is_some() || has_rows || last_error.is_some() || !timeline.is_empty() {
             self.sides.push(Side { id, run, deliveries, receipt, restored, last_error, timeline });

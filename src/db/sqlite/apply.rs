@@ -64,7 +64,8 @@ steps! {
     DropExpiredReceipt,
     AddReceipt,
     NoteReply,
-    SetError,
+    DropError,
+    AddError,
     AddTimeline,
     TrimTimeline,
 }
@@ -270,8 +271,11 @@ impl WriteStatement {
                 "UPDATE a2a_receipts SET reply_id = :receipt ->> 'reply_id' \
                  WHERE task_id = :id AND version = :receipt ->> 'version' AND {APPLIED}"
             ),
-            Self::SetError => format!(
-                "INSERT OR REPLACE INTO a2a_task_errors (task_id, last_error) \
+            Self::DropError => {
+                format!("DELETE FROM a2a_task_errors WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::AddError => format!(
+                "INSERT INTO a2a_task_errors (task_id, last_error) \
                  SELECT :id, :last_error WHERE {APPLIED}"
             ),
             Self::AddTimeline => format!(
@@ -352,7 +356,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
         "receipt" => call.bind(json(&related.receipt)?),
         "restored" => call.bind(json(&related.restored)?),
-        "last_error" => call.bind(related.last_error.as_deref()),
+        "last_error" => call.bind(related.last_error.as_ref().and_then(Option::as_deref)),
         "timeline" => call.bind(json(&related.timeline)?),
         "push" => call.bind(json(&related.push)?),
         _ => return Err(sqlx::Error::InvalidArgument(format!("no value for :{name}"))),
@@ -405,7 +409,8 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
             WriteStatement::NoteReply,
             has(|it| matches!(it.receipt, Some(ReceiptEdit::Reply { .. }))),
         ),
-        (WriteStatement::SetError, has(|it| it.last_error.is_some())),
+        (WriteStatement::DropError, has(|it| it.last_error.is_some())),
+        (WriteStatement::AddError, has(|it| matches!(it.last_error, Some(Some(_))))),
         (WriteStatement::AddTimeline, timeline),
         (WriteStatement::TrimTimeline, timeline && exists),
         (
