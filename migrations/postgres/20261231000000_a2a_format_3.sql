@@ -265,6 +265,11 @@ BEGIN
     FOR side IN SELECT jsonb_array_elements(sides) LOOP
         task := side ->> 'id';
         CONTINUE WHEN task = ANY (stale);
+        IF side ? 'agent' THEN
+            UPDATE a2a_jobs SET agent = side ->> 'agent', agent_type = NULL WHERE task_id = task;
+            UPDATE a2a_outbox SET agent = side ->> 'agent' WHERE task_id = task;
+        END IF;
+
         edit := side -> 'run';
         job := jsonb_populate_record(NULL::a2a_jobs, edit);
         job.deadline_ms := coalesce(job.deadline_ms, now_ms + (edit ->> 'deadline_in_ms')::bigint);

@@ -56,6 +56,8 @@ pub(crate) struct Related {
     pub deliveries: Option<DeliveryEdit>,
     pub receipt: Option<ReceiptEdit>,
     pub restored: Option<Box<RestoredRows>>,
+    /// Whether the task's job and deliveries pass to its agent.
+    pub follows_agent: bool,
     /// `Some(None)` removes it.
     pub last_error: Option<Option<String>>,
     /// Entries to add.

@@ -203,9 +203,9 @@ impl Planner<'_> {
                 }
             }
             Op::Trim { kept_before } => self.trim(view, *kept_before),
-            Op::Assign(agent) if row.agent.is_none() => {
+            Op::Assign(agent) if row.agent.as_deref() != Some(agent) => {
                 let row = TaskRow { agent: Some(agent.to_string()), ..row.clone() };
-                self.touch(view, row, Related::default())
+                self.touch(view, row, Related { follows_agent: true, ..Related::default() })
             }
             Op::Expire { .. } | Op::Assign(_) => Ok(Plan::leaving(Some(view))),
         }

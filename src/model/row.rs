@@ -11,7 +11,7 @@ use super::scope::Scope;
 pub(crate) struct TaskRow {
     pub id: String,
     pub owner: Option<String>,
-    /// `None` until a handler accepts a message for it. Once it is set, only an import changes it.
+    /// `None` until a handler accepts a message for it. Then only an operator changes it.
     pub agent: Option<String>,
     pub context_id: String,
     pub state: TaskState,
@@ -39,6 +39,8 @@ pub(crate) struct TaskRow {
     /// Change rows up to here have been folded since `trim_since`, and stay only for subscribers.
     pub trim_version: Option<i64>,
     pub trim_since: Option<i64>,
+    /// On Postgres, the row of the counts that its writes try first. On SQLite no write uses it, since
+    /// there the column holds the number of its agent.
     pub shard: i64,
     pub lease_token: Option<i64>,
 }

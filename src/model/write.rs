@@ -121,7 +121,7 @@ pub(crate) enum Op {
         wait_ms: Option<i64>,
     },
     Push(PushEdit),
-    /// Gives the task this agent, unless it has one.
+    /// Gives the task, its job and its deliveries to this agent.
     Assign(Arc<str>),
     /// Drops change rows that were kept for subscribers since before this time.
     Trim {

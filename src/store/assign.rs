@@ -1,4 +1,4 @@
-//! Giving tasks that have no agent to one.
+//! Giving tasks to an agent.
 
 use std::sync::Arc;
 
@@ -19,13 +19,18 @@ impl SqlTaskStore {
     /// [name](crate::ReplicaHandlerBuilder::agent_name), and returns how many. No other agent sees them
     /// from then on. `progress` hears the count so far.
     ///
-    /// For a dry run, [count](Self::count) the same query [without agent](TaskQuery::without_agent).
+    /// If the query [names an agent](TaskQuery::agent), that one's tasks are given instead, with their
+    /// runs and webhooks. Do that when an agent gets a name, or a new one. Their messages are then no longer
+    /// recognised as [repeated](crate::manual::deduplication).
+    ///
+    /// For a dry run, [count](Self::count) the same query, [without agent](TaskQuery::without_agent) unless
+    /// it names one.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] on a scoped handle, or for a name that no agent can have. [`Error::Corrupt`],
-    /// once the rest are done, for a task whose row is damaged. Tasks that were given before an error stay
-    /// given, and the call can be repeated.
+    /// [`Error::Invalid`] on a scoped handle, for a name that no agent can have, or if the query's agent has
+    /// a live replica. [`Error::Corrupt`], once the rest are done, for a task whose row is damaged. Tasks that
+    /// were given before an error stay given, and the call can be repeated.
     pub async fn assign_agent(
         &self,
         query: &TaskQuery,
@@ -34,7 +39,8 @@ impl SqlTaskStore {
     ) -> Result<u64> {
         self.require_unscoped()?;
         check_agent(name)?;
-        let Some(filter) = query.filter(&Scope { agent: Among::Nobody, ..Scope::ALL })? else {
+        let agent = if query.names_agent() { Among::Any } else { Among::Nobody };
+        let Some(filter) = query.filter(&Scope { agent, ..Scope::ALL })? else {
             return Ok(0);
         };
         let name = Arc::<str>::from(name);
@@ -43,6 +49,15 @@ impl SqlTaskStore {
             self.shared.writer.submit(Write { scope, ..self.write(id, Op::Assign(name.clone())) })
         };
         self.traced("assign_agent", async {
+            let roll = self.db().roll_call().await?;
+            if let Some(replica) =
+                roll.live().find(|it| filter.scope.agent.contains(Some(&it.agent)))
+            {
+                return Err(Error::Invalid(format!(
+                    "the replica {:?} still runs that agent; stop its servers first",
+                    replica.name
+                )));
+            }
             let (mut assigned, mut damage, mut last_id) = (0, None, None);
             loop {
                 let after = Order::IdAfter(last_id.as_deref());

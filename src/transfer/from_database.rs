@@ -7,7 +7,6 @@ use super::from_sdk_tables::SdkTables;
 use super::import::Importer;
 use crate::db::queries::catalog::identity;
 use crate::db::queries::format_2;
-use crate::db::queries::heartbeats::{HeartbeatRow, RollCall};
 use crate::db::{self, Database, Session};
 use crate::error::{Error, Result};
 use crate::model::json::fields::Notes;
@@ -116,13 +115,7 @@ async fn live_replica(
     match format {
         ..2 => Ok(None),
         2 => Ok(format_2::live_replicas(snapshot).await?.pop().map(|replica| replica.name)),
-        _ => {
-            let RollCall { heartbeats, is_lock_free, .. } = source.roll_call().await?;
-            // The lock says more than the heartbeat, which stops while the source's disk is full.
-            let is_alive =
-                |it: &HeartbeatRow| is_lock_free.get(&it.id).map_or(it.is_recent, |free| !free);
-            Ok(heartbeats.into_iter().find(is_alive).map(|replica| replica.name))
-        }
+        _ => Ok(source.roll_call().await?.live().next().map(|replica| replica.name.clone())),
     }
 }
 

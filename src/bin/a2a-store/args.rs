@@ -113,10 +113,11 @@ pub enum OnExisting {
     Cancel(Cancel),
     /// Delete a task and its push configs
     Delete(OneTask),
-    /// Give tasks that have no agent to one, so that no other agent sees them
+    /// Give tasks that have no agent to one, so that no other agent sees them. With --agent, give it that agent's
     #[command(after_help = "Examples:
   a2a-store assign billing --metadata adapterId=billing --dry-run
-  a2a-store assign search")]
+  a2a-store assign search
+  a2a-store assign search --agent ''")]
     Assign(Assign),
     /// Delete an owner's, an agent's or a context's tasks, and stop their agents
     #[command(after_help = "Examples:

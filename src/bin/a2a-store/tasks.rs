@@ -22,10 +22,10 @@ pub async fn watch(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
 }
 
 pub async fn assign(store: &SqlTaskStore, assign: &Assign, json: bool) -> Outcome {
-    if assign.filters.whose.agent.is_some() {
-        return Err(Failure::Usage("only tasks that have no agent can be assigned".to_owned()));
-    }
-    let query = assign.filters.query().without_agent();
+    let query = match assign.filters.whose.agent {
+        Some(_) => assign.filters.query(),
+        None => assign.filters.query().without_agent(),
+    };
     let mut tasks = store.count(&query).await?;
     if !assign.dry_run {
         terminal::confirm("Assign", tasks, assign.yes)?;

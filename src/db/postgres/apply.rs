@@ -29,6 +29,8 @@ pub(in crate::db) const APPLY: &str = concat!(
 struct Side<'a> {
     id: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
+    agent: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     run: Option<&'a RunEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     deliveries: Option<&'a DeliveryEdit>,
@@ -166,9 +168,24 @@ impl<'a> BatchArguments<'a> {
         let (run, deliveries) = (related.run.as_ref(), related.deliveries.as_ref());
         let (receipt, timeline) = (related.receipt.as_ref(), &related.timeline[..]);
         let (restored, last_error) = (related.restored.as_deref(), related.last_error.as_ref());
+        let agent = row.agent.as_deref().filter(|_| related.follows_agent);
         let has_rows = deliveries.is_some() || receipt.is_some() || restored.is_some();
-        if run.is_some() || has_rows || last_error.is_some() || !timeline.is_empty() {
-            self.sides.push(Side { id, run, deliveries, receipt, restored, last_error, timeline });
+        if agent.is_some()
+            || run.is_some()
+            || has_rows
+            || last_error.is_some()
+            || !timeline.is_empty()
+        {
+            self.sides.push(Side {
+                id,
+                agent,
+                run,
+                deliveries,
+                receipt,
+                restored,
+                last_error,
+                timeline,
+            });
         }
         Ok(())
     }

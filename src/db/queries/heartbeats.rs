@@ -119,6 +119,16 @@ pub(crate) struct RollCall {
     pub is_lock_free: HashMap<i64, bool>,
 }
 
+impl RollCall {
+    /// The replicas that seem to be alive. A lock says more than a heartbeat, which stops while the
+    /// disk is full.
+    pub fn live(&self) -> impl Iterator<Item = &HeartbeatRow> {
+        self.heartbeats
+            .iter()
+            .filter(|it| self.is_lock_free.get(&it.id).map_or(it.is_recent, |free| !free))
+    }
+}
+
 // Each step of `holders` jumps to the next replica in the index, so the cost does not grow with the runs.
 // The lock that it tries is shared and lasts only for this statement, so observers do not disturb each
 // other. A standby knows nothing of the primary's locks.

@@ -40,6 +40,8 @@ steps! {
     UpdateUnindexed,
     Delete,
     SetAgent,
+    SetAgentOfRun,
+    SetAgentOfDeliveries,
     Trim,
     Body,
     Change,
@@ -131,6 +133,15 @@ impl WriteStatement {
             Self::SetAgent => {
                 format!(
                     "UPDATE a2a_tasks SET shard = {AGENT} WHERE id = :id AND revision = :revision"
+                )
+            }
+            Self::SetAgentOfRun => format!(
+                "UPDATE a2a_jobs SET agent = :task_agent, agent_type = NULL \
+                 WHERE task_id = :id AND {APPLIED}"
+            ),
+            Self::SetAgentOfDeliveries => {
+                format!(
+                    "UPDATE a2a_outbox SET agent = :task_agent WHERE task_id = :id AND {APPLIED}"
                 )
             }
             // The unused column's value shows the migration's trigger that this is no old server.
@@ -389,6 +400,8 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::AddAgent, gets_agent),
         (guard, true),
         (WriteStatement::SetAgent, gets_agent && exists),
+        (WriteStatement::SetAgentOfRun, has(|it| it.follows_agent)),
+        (WriteStatement::SetAgentOfDeliveries, has(|it| it.follows_agent)),
         (WriteStatement::Trim, mutation.trim_through().is_some()),
         (WriteStatement::Body, mutation.body().is_some()),
         (WriteStatement::Change, mutation.changes().len() == 1),
