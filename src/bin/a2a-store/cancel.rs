@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 
 use crate::args::{Cancel, Global};
 use crate::failure::{Failure, Outcome};
+use crate::tasks::require_one_owner;
 use crate::terminal::{self, counted, print_either, safe, warn};
 use crate::webhooks::announce_cancel;
 
@@ -78,6 +79,9 @@ impl Canceling<'_> {
             return Err(Failure::Usage("a task that has ended cannot be canceled".to_owned()));
         }
         let query = filters.query_in_any_state().states(states);
+        if filters.context.is_some() {
+            require_one_owner(self.store, &query).await?;
+        }
         let matches = self.store.count(&query).await?;
         if *dry_run {
             return self.print_count(matches);

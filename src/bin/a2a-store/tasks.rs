@@ -54,8 +54,7 @@ pub async fn delete(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
 pub async fn erase(store: &SqlTaskStore, erase: &Erase, json: bool) -> Outcome {
     let query = erase.context.iter().fold(erase.whose.query(), TaskQuery::context);
     if erase.context.is_some() {
-        // This reads no task, but refuses a context that has several owners, as the erase itself would.
-        store.conversation(&query, Some(0)).try_next().await?;
+        require_one_owner(store, &query).await?;
     }
     let mut tasks = store.count(&query).await?;
     if !erase.dry_run {
@@ -66,4 +65,11 @@ pub async fn erase(store: &SqlTaskStore, erase: &Erase, json: bool) -> Outcome {
     let verb = if erase.dry_run { "Would erase" } else { "Erased" };
     let text = format!("{verb} {}", counted(tasks, "task"));
     print_either(json, json!({"tasks": tasks, "dryRun": erase.dry_run}), text)
+}
+
+/// Refuses a query whose context has several owners, unless it chooses one.
+pub async fn require_one_owner(store: &SqlTaskStore, query: &TaskQuery) -> Outcome {
+    // A conversation makes that check, and this one reads no task.
+    store.conversation(query, Some(0)).try_next().await?;
+    Ok(())
 }
