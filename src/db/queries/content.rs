@@ -140,7 +140,8 @@ fn select_with_agent(dialect: Dialect, extra: &str) -> String {
     format!("SELECT {content}, {agent}, {extra} {}", one_task(dialect))
 }
 
-const EXTRA_AT: usize = column::END + 1;
+const AGENT_AT: usize = column::END;
+const EXTRA_AT: usize = AGENT_AT + 1;
 
 static TASK: Statement = Statement::new(|dialect| select_with_agent(dialect, STAMP_COLUMNS));
 
@@ -183,8 +184,7 @@ async fn visible_row(
     }
     match db.fetch(statement.sql(), &[Arg::Text(id)]).await?.pop() {
         Some(row)
-            if scope
-                .contains(row.optional_text(column::OWNER)?, row.optional_text(column::END)?) =>
+            if scope.contains(row.optional_text(column::OWNER)?, row.optional_text(AGENT_AT)?) =>
         {
             Ok(Some(row))
         }
