@@ -77,6 +77,16 @@ async fn the_text_is_cut_and_goes_with_its_task(db: &Db) {
     );
     assert_eq!(last_error(&copy, &id).await, expected);
 
+    let without = backup.replace("lastError", "ignored");
+    assert_eq!(
+        copy.import(without.as_bytes(), &ImportOptions::new().replace(true), |_| {})
+            .await
+            .unwrap()
+            .replaced,
+        1
+    );
+    assert_eq!(last_error(&copy, &id).await, None);
+
     assert!(store.delete(&id).await.unwrap());
     db.assert_no_task_rows().await;
     store.put(task(&id, TaskState::Failed)).await.unwrap();

@@ -4,10 +4,10 @@ use a2a::TaskState::*;
 use a2a::error_code::*;
 use a2a::*;
 use a2a_server::{AgentExecutor, ExecutorContext, RequestHandler, ServiceParams};
-use a2a_sql_store::ReplicaHandler;
+use a2a_sql_store::{ReplicaHandler, StoreOptions};
 use serde_json::json;
 
-use crate::resuming::puppet::Call;
+use crate::resuming::puppet::{Call, status_event};
 use crate::resuming::server::*;
 use crate::support::wire::*;
 use crate::support::*;
@@ -22,6 +22,11 @@ on_both!(
     the_commit_that_accepts_an_answer_closes_the_question,
     an_agent_that_repeats_the_task_it_was_shown_does_not_ask_again,
     a_message_ends_a_turn_that_waits_for_one,
+    a_message_that_is_refused_ends_no_turn,
+    of_two_answers_the_second_ends_no_later_turn,
+    a_full_queue_takes_the_answer_that_frees_its_room,
+    a_blocking_send_goes_on_waiting_if_the_question_is_withdrawn,
+    a_task_event_from_a_stale_history_keeps_the_answer,
     a_task_event_leaves_alone_what_it_leaves_out,
     the_push_configs_of_a_missing_task_are_not_found,
     a_run_from_the_queue_keeps_the_protocols_headers,
@@ -206,6 +211,84 @@ async fn a_message_ends_a_turn_that_waits_for_one(db: &Db) {
     assert!(here.client.send(answer(call.id(), "again")).await.is_err());
     assert!(!call.is_stopped() && here.is_uncalled() && there.is_uncalled());
     assert_verifies(&here.store).await;
+}
+
+async fn a_message_that_is_refused_ends_no_turn(db: &Db) {
+    let store = db.store_with(StoreOptions::new().max_task_bytes(10_000)).await;
+    let mut server = Server::on(store, |it| it).await;
+    let asking = server.work(&"x".repeat(4000)).await;
+    asking.status(AuthRequired).await;
+    let too_large = answer(asking.id(), &"x".repeat(7000));
+    assert_eq!(code(server.client.send(too_large).await), INVALID_PARAMS);
+    assert!(server.store.record(asking.id()).await.unwrap().unwrap().run.is_some());
+}
+
+async fn of_two_answers_the_second_ends_no_later_turn(db: &Db) {
+    let mut server = Server::start(db).await;
+    let first = server.work("first").await;
+    first.status(InputRequired).await;
+    let send = |text| {
+        let (handler, request) = (server.handler.clone(), answer(first.id(), text));
+        tokio::spawn(async move {
+            handler.send_streaming_message(&Default::default(), request).await.map(drop)
+        })
+    };
+    let sends = [send("one"), send("two")];
+    // Both answers are waiting for the first turn by now.
+    pause(300).await;
+    drop(first);
+    let second = server.next_call().await;
+    second.status(InputRequired).await;
+    let outcomes = soon(futures::future::try_join_all(sends)).await.unwrap();
+    assert_eq!(outcomes.iter().filter(|it| it.is_ok()).count(), 1);
+    assert!(!second.is_stopped());
+}
+
+async fn a_full_queue_takes_the_answer_that_frees_its_room(db: &Db) {
+    let mut server = Server::with(db, |it| it.max_runs(1).max_queued(0)).await;
+    let asking = server.work("first").await;
+    asking.status(InputRequired).await;
+    assert_eq!(server.send(answer(asking.id(), "yes")).await.0.text(), "yes");
+}
+
+async fn a_blocking_send_goes_on_waiting_if_the_question_is_withdrawn(db: &Db) {
+    let store = db.store().await;
+    let handler = ReplicaHandler::new(Withdrawing, store.clone());
+    let reply = handler.send_message(&Default::default(), say("hello")).await.unwrap();
+    // On a machine that stalls, the sender may still get the question.
+    assert!(
+        matches!(&reply, SendMessageResponse::Task(it) if it.status.state != Working),
+        "{reply:?}"
+    );
+}
+
+struct Withdrawing;
+
+impl AgentExecutor for Withdrawing {
+    fn execute(&self, context: ExecutorContext) -> Events {
+        Box::pin(async_stream::stream! {
+            yield Ok(status_event(&context, InputRequired));
+            yield Ok(status_event(&context, Working));
+            pause(1000).await;
+            yield Ok(status_event(&context, Completed));
+        })
+    }
+
+    fn cancel(&self, _: ExecutorContext) -> Events {
+        Box::pin(futures::stream::empty())
+    }
+}
+
+async fn a_task_event_from_a_stale_history_keeps_the_answer(db: &Db) {
+    let mut server = Server::start(db).await;
+    let id = server.ask().await;
+    let (call, _events) = server.send(answer(&id, "yes")).await;
+    let mut shown = Task { status: status(Working), ..call.task().clone() };
+    for expected in [&["first", "question", "yes"][..], &["first", "question", "yes", "thanks"]] {
+        call.step(StreamResponse::Task(shown.clone())).await;
+        assert_eq!(history(&server.task(&id).await), expected);
+        shown.history.as_mut().unwrap().push(Message { role: Role::Agent, ..message("thanks") });
+    }
 }
 
 async fn a_task_event_leaves_alone_what_it_leaves_out(db: &Db) {

@@ -15,7 +15,7 @@ use a2a_sql_store::ReplicaHandler;
 use serde_json::json;
 
 use crate::support::agent::Scripted;
-use crate::support::wire::{Events, Webhook, answer, ending, next, rest, say, serve};
+use crate::support::wire::{Events, Webhook, answer, ending, next, rest, say, serve, state_of};
 use crate::support::*;
 use crate::webhooks::unguarded;
 

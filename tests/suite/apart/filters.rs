@@ -10,6 +10,7 @@ on_both!(
     every_page_and_total_agrees_with_the_tasks,
     only_tasks_without_an_agent_are_given_to_one,
     a_backup_and_a_move_carry_each_tasks_agent,
+    an_agent_that_gets_a_name_is_given_its_tasks_runs_and_webhooks,
     an_agents_tasks_can_be_erased,
 );
 
@@ -98,7 +99,6 @@ async fn only_tasks_without_an_agent_are_given_to_one(db: &Db) {
     let assign =
         async |query: TaskQuery, name: &str| store.assign_agent(&query, name, |_| {}).await;
     assert_eq!(assign(TaskQuery::new().owner("ann").state(Working), "007").await.unwrap(), 1);
-    assert_eq!(assign(TaskQuery::new().agent(""), "007").await.unwrap(), 0);
     let after = store.record("010").await.unwrap().unwrap();
     assert_eq!(
         (after.agent.as_deref(), after.stored.version),
@@ -142,6 +142,25 @@ async fn a_backup_and_a_move_carry_each_tasks_agent(db: &Db) {
         assert_eq!(restored.count(&TaskQuery::new().agent("given")).await.unwrap(), 6);
     }
     assert_verifies(&restored).await;
+}
+
+async fn an_agent_that_gets_a_name_is_given_its_tasks_runs_and_webhooks(db: &Db) {
+    let (mut old, webhook) = (Server::start(db).await, Webhook::start().await);
+    let (asked, running, store) = (old.ask().await, old.work("running").await, old.store.clone());
+    old.client.sdk.create_push_config(&webhook.config(&asked)).await.unwrap();
+    store.put(working("nobodys")).await.unwrap();
+    let assign = async || store.assign_agent(&TaskQuery::new().agent(""), "billing", |_| {}).await;
+    assert_mentions(assign().await.unwrap_err(), "stop its servers first");
+    old.shut_down().await;
+    store.cancel(&asked).await.unwrap();
+    assert_eq!(assign().await.unwrap(), 2);
+
+    let mut named = Server::with(db, |it| it.agent_name("billing")).await;
+    assert_eq!(named.next_call().await.id(), running.id());
+    named.assert_told(&asked, None).await;
+    webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
+    assert_eq!(agent_of(&store, "nobodys").await, None);
+    assert_verifies(&store).await;
 }
 
 async fn an_agents_tasks_can_be_erased(db: &Db) {

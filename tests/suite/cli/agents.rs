@@ -56,7 +56,11 @@ async fn tasks_are_assigned_listed_counted_exported_and_erased_by_agent(db: &Db)
         "AGENT TASKS billing 2 '' 1 (none) 1 OWNER TASKS (none) 3 ann 1",
     );
 
-    assert_eq!(succeed(db, &["erase", "--agent", "billing"]).await, "Erased 2 tasks\n");
+    assert_eq!(
+        succeed(db, &["assign", "renamed", "--agent", "billing"]).await,
+        "Assigned 2 tasks\n"
+    );
+    assert_eq!(succeed(db, &["erase", "--agent", "renamed"]).await, "Erased 2 tasks\n");
     assert_eq!(run(db, &["erase", "--no-agent"]).await.code, 2);
     assert_eq!(ids(&all_tasks(&store).await), ["b", "d"]);
 }
@@ -69,6 +73,7 @@ async fn a_context_with_several_owners_is_refused(db: &Db) {
         &["conversation", "context"][..],
         &["erase", "--context", "context"],
         &["erase", "--context", "context", "--dry-run"],
+        &["cancel", "--context", "context"],
     ] {
         let ran = run(db, arguments).await;
         assert_eq!((ran.code, &*ran.out), (1, ""));

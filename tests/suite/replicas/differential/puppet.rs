@@ -202,7 +202,11 @@ fn perform(act: &Act, n: usize, context: &ExecutorContext) -> Result<StreamRespo
             })
         }
         Act::Task { state, is_blank, artifact_ids, metadata_key } => {
-            let given = context.stored_task.clone().filter(|_| !is_blank);
+            // Only the SDK would lose an answer that the given history lacks.
+            let has_message = |task: &Task| {
+                task.history.as_ref().and_then(|it| it.last()) == context.message.as_ref()
+            };
+            let given = context.stored_task.clone().filter(|it| !is_blank && has_message(it));
             let mut task = given.unwrap_or_else(|| working(&task_id).in_context(&context_id));
             (task.status, task.metadata) = (status(state), metadata(metadata_key));
             // What is absent would be erased by the SDK, and kept by ours.
