@@ -95,7 +95,7 @@ impl ReplicaHandler {
     /// nothing is repeated. Those that are left are then handed over as they are, or fail if they cannot
     /// be resumed. Then it ends every open stream with an error, so that the HTTP server can stop.
     ///
-    /// Other requests are still served, and the store stays open.
+    /// It can take 5 s longer than `drain`. Other requests are still served, and the store stays open.
     pub async fn shutdown(&self, drain: Duration) {
         self.background.shutdown(drain.min(LONGEST_WAIT)).await;
     }
@@ -229,7 +229,7 @@ impl ReplicaHandlerBuilder {
     /// Names the agent, so that several can share a database. Default: the empty name.
     ///
     /// A handler sees and runs only the tasks of its own name, and those that have no agent yet.
-    /// The name is cut to 256 characters.
+    /// So to change the name, [move its tasks](SqlTaskStore::assign_agent). It is cut to 256 characters.
     ///
     /// Without this call, a handler [does no work](crate::manual::replicas#agents) while an agent of
     /// another Rust type is at work without a name. `agent_name("")` turns that check off.
@@ -265,8 +265,9 @@ impl ReplicaHandlerBuilder {
     /// Runs a message once however often it is sent within a day, on whichever replicas. This is the
     /// default with [resuming](Self::resume) on.
     ///
-    /// A copy has the same `messageId`, `taskId`, owner and tenant, and gets what the first gets.
-    /// With other content it is refused. An id under 16 bytes is never taken for a copy.
+    /// A copy has the same `messageId`, `taskId`, owner and tenant, and joins the first's turn, or gets
+    /// the task if that is over. With other content it is refused.
+    /// An id under 16 bytes is never taken for a copy.
     pub fn deduplicate(self) -> Self {
         self.deduplicate_for(RunOptions::DEDUPLICATE_FOR)
     }

@@ -74,8 +74,9 @@ pub trait DurableAgent: Send + Sync + 'static {
     /// As [`Self::cancel`], which it calls by default, with the run that has ended. Its last
     /// [checkpoint](RunContext::checkpoint) can say what outside work there is to stop.
     ///
-    /// It is called once when a task is canceled, passes a deadline, crashes too often, cannot be
-    /// resumed, or is deleted while it runs. After a delete, `context.stored_task` is `None`.
+    /// It is called once when a task is canceled, passes a deadline, crashes too often, fails as
+    /// `not-resumed` or `unreadable`, or is deleted while it runs.
+    /// After a delete, `context.stored_task` is `None`.
     fn cancel_run(
         &self,
         context: ExecutorContext,
