@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use a2a_server::TaskStore;
-use a2a_sql_store::{StoreOptions, TaskQuery};
+use a2a_server::{RequestHandler, TaskStore};
+use a2a_sql_store::{ReplicaHandler, SqlTaskStore, StoreOptions, TaskQuery};
 use serde_json::{Value, json};
 
 use super::pooler::Pooler;
 use super::*;
+use crate::support::agent::Scripted;
 
 on_both!(a_list_without_history_reads_none, a_page_ends_at_its_budget_and_the_next_goes_on);
 
@@ -47,16 +48,62 @@ async fn a_page_ends_at_its_budget_and_the_next_goes_on(db: &Db) {
     assert_eq!((ids(&light.items).concat(), light.next_page_token), ("abcd".into(), None));
 }
 
+/// A store on SQLite, and a count that rises with every hundred steps of its statements.
+async fn counting_steps(db: &Db) -> (SqlTaskStore, Arc<AtomicU64>) {
+    let steps = Arc::new(AtomicU64::new(0));
+    let counted = steps.clone();
+    let pool = sqlx::sqlite::SqlitePoolOptions::new().after_connect(move |connection, _| {
+        let counted = counted.clone();
+        let count = move || counted.fetch_add(1, Relaxed) < u64::MAX;
+        Box::pin(async move {
+            connection.lock_handle().await?.set_progress_handler(100, count);
+            Ok(())
+        })
+    });
+    let pool = pool.connect(&format!("{}?mode=rwc", db.url)).await.unwrap();
+    (StoreOptions::new().connect_sqlite_pool(pool).await.unwrap(), steps)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_handlers_page_takes_no_more_steps_beside_other_agents_and_owners_tasks() {
+    let db = Db::sqlite();
+    let (store, steps) = counting_steps(&db).await;
+    let (ann, bo) = (store.for_owner("ann").unwrap(), store.for_owner("bo").unwrap());
+    let builder = |name| ReplicaHandler::builder(Scripted, store.clone()).agent_name(name);
+    let handlers = [
+        builder("own").build(),
+        builder("own").owners(|_, _| Ok("ann".to_owned())).build(),
+        builder("own").serve_all_owners().build(),
+    ];
+    // The least of several tries, since the handlers' chores are counted too.
+    let steps_to_list = async |handler: &ReplicaHandler| {
+        let mut least = u64::MAX;
+        for _ in 0..5 {
+            steps.store(0, Relaxed);
+            handler.list_tasks(&Default::default(), from_json(json!({}))).await.unwrap();
+            least = least.min(steps.load(Relaxed));
+        }
+        least
+    };
+    let mut costs = Vec::new();
+    for (agent, count) in [("own", 60), ("other", 3000)] {
+        for (n, handle) in [&store, &ann, &bo].into_iter().enumerate() {
+            let newer = |id: i64| completed(&format!("{agent}-{n}-{id}")).at(count + id);
+            put_all(handle, (0..count).map(newer)).await;
+        }
+        store.assign_agent(&TaskQuery::new(), agent, |_| {}).await.unwrap();
+        for handler in &handlers {
+            costs.push(steps_to_list(handler).await);
+        }
+    }
+    let (alone, beside) = costs.split_at(handlers.len());
+    assert!(alone.iter().zip(beside).all(|(a, b)| *a > 0 && *b < a * 3 / 2), "{costs:?}");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn changing_metadata_takes_sqlite_few_more_steps_than_inserting_it() {
-    let (db, steps) = (Db::sqlite(), Arc::new(AtomicU64::new(0)));
-    let pool = sqlx::sqlite::SqlitePoolOptions::new().max_connections(1);
-    let pool = pool.connect(&format!("{}?mode=rwc", db.url)).await.unwrap();
-    let counted = steps.clone();
-    let count = move || counted.fetch_add(1, Relaxed) < u64::MAX;
-    pool.acquire().await.unwrap().lock_handle().await.unwrap().set_progress_handler(100, count);
-    let store = StoreOptions::new().connect_sqlite_pool(pool).await.unwrap();
-
+    let db = Db::sqlite();
+    let (store, steps) = counting_steps(&db).await;
     let steps_to_set = async |value: &str| {
         let metadata = Value::from_iter((0..2000).map(|n| (n.to_string(), format!("{value}{n}"))));
         steps.store(0, Relaxed);
