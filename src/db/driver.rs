@@ -145,8 +145,8 @@ pub(crate) trait Connection: Send {
     async fn adopt(&mut self) -> Result<()>;
 
     /// Records migrations up to `baseline` as applied and runs the rest, in one transaction that
-    /// excludes other migrators, so that a crash leaves nothing half made.
-    async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()>;
+    /// excludes other migrators, so that a crash leaves nothing half made. The client waits for `limit`.
+    async fn migrate(&mut self, migrator: &Migrator, baseline: i64, limit: Duration) -> Result<()>;
 
     /// Whether it comes from the application's pool, and goes back there after each use.
     fn is_borrowed(&self) -> bool;

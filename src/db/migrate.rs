@@ -22,6 +22,9 @@ const HOW_TO_MIGRATE: &str =
 /// The migration waits this long at most for a dead replica's heartbeat to lapse.
 const LONGEST_LAPSE_MS: i64 = 120_000;
 
+/// A migration's work grows with the table, so the timeout of a call bounds only its waits for locks.
+const LONGEST_MIGRATION: Duration = Duration::from_secs(3600);
+
 const LEDGER: &str = "a2a_migrations";
 
 /// One of the files in `migrations/`.
@@ -141,7 +144,10 @@ impl Database {
         if stored_format == 2 {
             outwait_old_replicas(&mut session).await?;
         }
-        let migrated = session.run(|connection| connection.migrate(&migrator, baseline)).await;
+        let limit = LONGEST_MIGRATION.max(self.settings.timeout);
+        let migrated = session
+            .run_for(limit, |connection| connection.migrate(&migrator, baseline, limit))
+            .await;
         if let Err(Error::Database(cause)) = migrated {
             return Err(Error::Schema(format!(
                 "the migration failed and was rolled back: {cause}; if this user may not create \

@@ -126,10 +126,18 @@ impl Session {
         &'a mut self,
         work: impl FnOnce(&'a mut dyn Connection) -> BoxFuture<'a, Result<T>>,
     ) -> Result<T> {
+        self.run_for(self.limit, work).await
+    }
+
+    pub(super) async fn run_for<'a, T>(
+        &'a mut self,
+        limit: Duration,
+        work: impl FnOnce(&'a mut dyn Connection) -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
         let connection = self.connection.as_deref_mut().ok_or(Error::Closed)?;
         self.db.statements_run.fetch_add(1, Relaxed);
         self.in_doubt = true;
-        let result = within(self.limit, work(connection)).await;
+        let result = within(limit, work(connection)).await;
         match &result {
             Err(error) if matches!(error.fault(), Some(Fault::Lost | Fault::Standby)) => {
                 self.db.discard_idle()

@@ -1,6 +1,7 @@
 //! The ways that a database comes to have the schema.
 
 use std::path::Path;
+use std::time::Duration;
 
 use a2a_sql_store::{Error, Migration, SqlTaskStore, StoreOptions};
 use sqlx::AssertSqlSafe;
@@ -20,6 +21,8 @@ on_both!(
     a_newer_format_opens_only_while_it_is_compatible,
     a_migration_that_fails_half_way_leaves_nothing,
     a_process_killed_while_migrating_leaves_all_or_nothing,
+    a_migration_may_work_for_longer_than_the_timeout,
+    a_migration_waits_for_a_lock_only_until_the_timeout,
 );
 
 pub fn our_folder(db: &Db) -> std::path::PathBuf {
@@ -228,6 +231,49 @@ async fn a_process_killed_while_migrating_leaves_all_or_nothing(db: &Db) {
         assert_eq!(schema(&old).await, whole);
         std::fs::copy(&file, applied.join(file.file_name().unwrap())).unwrap();
     }
+}
+
+const BRIEF: Duration = Duration::from_secs(2);
+
+/// A pause as the migration is recorded stands for the indexes of a very large table.
+async fn a_migration_may_work_for_longer_than_the_timeout(db: &Db) {
+    db.restore("format-2/database").await;
+    let (options, pause) = (StoreOptions::new().timeout(BRIEF), BRIEF * 5 / 4);
+    let opened = if db.is_postgres() {
+        let last = Migration::all(&db.url).unwrap().last().unwrap().version;
+        db.execute(&format!(
+            "CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql AS \
+             $$ BEGIN PERFORM pg_sleep({}); RETURN NEW; END $$; \
+             CREATE TRIGGER pause AFTER INSERT ON a2a_migrations \
+             FOR EACH ROW WHEN (NEW.version = {last}) EXECUTE FUNCTION pause()",
+            pause.as_secs_f64()
+        ))
+        .await;
+        options.connect(&db.url).await
+    } else {
+        let pool = sqlx::sqlite::SqlitePoolOptions::new().after_connect(move |connection, _| {
+            Box::pin(async move {
+                connection.lock_handle().await?.set_update_hook(move |change| {
+                    if change.table == "a2a_migrations" {
+                        std::thread::sleep(pause);
+                    }
+                });
+                Ok(())
+            })
+        });
+        options.connect_sqlite_pool(pool.connect(&db.url).await.unwrap()).await
+    };
+    assert_eq!(opened.unwrap().status().await.unwrap().format, 3);
+}
+
+async fn a_migration_waits_for_a_lock_only_until_the_timeout(db: &Db) {
+    db.restore("format-1/database").await;
+    let held = db.hold_open("DELETE FROM a2a_tasks").await;
+    let refused = soon(StoreOptions::new().timeout(BRIEF).connect(&db.url)).await.unwrap_err();
+    assert!(matches!(refused, Error::Unavailable(_)), "{refused}");
+    assert_mentions(refused, "lock");
+    drop(held);
+    assert_eq!(db.store().await.status().await.unwrap().format, 3);
 }
 
 mod on_a_server {

@@ -84,12 +84,16 @@ pub(super) struct Facts {
 /// The settings that the store's statements run under. The server ends one that its client has
 /// given up on. And a plan is cached, so one made while a table was empty must not scan it.
 pub(super) fn guards(limit: Duration, settings: &Settings) -> [(&'static str, String); 3] {
-    let limit_ms = server_limit(limit.min(settings.timeout)).as_millis().clamp(1, i32::MAX as u128);
     [
-        ("statement_timeout", limit_ms.to_string()),
+        ("statement_timeout", setting_ms(server_limit(limit.min(settings.timeout)))),
         ("enable_seqscan", "off".into()),
         ("jit", "off".into()),
     ]
+}
+
+/// A time as Postgres takes it, where zero would mean no limit.
+pub(super) fn setting_ms(time: Duration) -> String {
+    time.as_millis().clamp(1, i32::MAX as u128).to_string()
 }
 
 /// Adds a setting that reaches the session only if no pooler drops it. See [`Facts::is_direct`].

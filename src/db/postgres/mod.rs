@@ -22,10 +22,11 @@ use sqlx::postgres::{
 };
 use sqlx::{AssertSqlSafe, Connection as _};
 
-use self::connect::{Connected, Connector, Facts, guards, marked_direct};
+use self::connect::{Connected, Connector, Facts, guards, marked_direct, setting_ms};
 use self::session_locks::SessionLocks;
 use self::url::Servers;
 use super::driver::{Bounds, Connection, Held, Location, PoolSize, USUAL_LOCK_WAIT, classify};
+use super::retry::server_limit;
 use super::sql::{CHANNEL, LOCK_CLASS, Sql, durability, quoted};
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -317,10 +318,13 @@ impl Connection for PostgresConnection {
         }
     }
 
-    async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()> {
+    async fn migrate(&mut self, migrator: &Migrator, baseline: i64, limit: Duration) -> Result<()> {
         let begin = format!(
-            "{}; SELECT pg_advisory_xact_lock({LOCK_CLASS}, 0)",
-            self.begin_sql("READ COMMITTED", self.settings.timeout),
+            "{}; SET LOCAL statement_timeout = {}; SET LOCAL lock_timeout = {}; \
+             SELECT pg_advisory_xact_lock({LOCK_CLASS}, 0)",
+            self.begin_sql("READ COMMITTED", limit),
+            setting_ms(server_limit(limit)),
+            setting_ms(self.settings.timeout),
         );
         let begun = self.held.get().begin_with(AssertSqlSafe(begin));
         let mut transaction = begun.await.map_err(failed)?;

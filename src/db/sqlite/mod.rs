@@ -290,7 +290,7 @@ impl Connection for FileConnection {
         }
     }
 
-    async fn migrate(&mut self, migrator: &Migrator, baseline: i64) -> Result<()> {
+    async fn migrate(&mut self, migrator: &Migrator, baseline: i64, _: Duration) -> Result<()> {
         let mut transaction =
             self.held.get().begin_with("BEGIN IMMEDIATE").await.map_err(failed)?;
         super::migrate::run(migrator, baseline, &mut *transaction, failed).await?;
