@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 use crate::args::{Cancel, Global};
 use crate::failure::{Failure, Outcome};
 use crate::tasks::require_one_owner;
-use crate::terminal::{self, counted, print_either, safe, warn};
+use crate::terminal::{self, counted, print_changed, print_either, safe, warn};
 use crate::webhooks::announce_cancel;
 
 const TASKS_AT_ONCE: usize = 32;
@@ -118,10 +118,7 @@ impl Canceling<'_> {
     }
 
     fn print_count(&self, tasks: u64) -> Outcome {
-        let dry_run = self.command.dry_run;
-        let verb = if dry_run { "Would cancel" } else { "Canceled" };
-        let text = format!("{verb} {}", counted(tasks, "task"));
-        print_either(self.global.json, json!({"tasks": tasks, "dryRun": dry_run}), text)
+        print_changed(self.global.json, tasks, self.command.dry_run, ["Would cancel", "Canceled"])
     }
 
     async fn cancel(&self, id: &str) -> Result<Canceled, Failure> {

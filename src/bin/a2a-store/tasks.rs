@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::args::{Assign, Erase};
 use crate::conversation;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{self, counted, print, print_either, print_json, safe};
+use crate::terminal::{self, print, print_changed, print_either, print_json, safe};
 
 pub async fn watch(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
     let (mut events, mut shown) = (store.watch(id).await?, None);
@@ -32,9 +32,7 @@ pub async fn assign(store: &SqlTaskStore, assign: &Assign, json: bool) -> Outcom
         let bar = terminal::progress("Assigning", Some(tasks));
         tasks = store.assign_agent(&query, &assign.name, |tasks| bar.set_position(tasks)).await?;
     }
-    let verb = if assign.dry_run { "Would assign" } else { "Assigned" };
-    let text = format!("{verb} {}", counted(tasks, "task"));
-    print_either(json, json!({"tasks": tasks, "dryRun": assign.dry_run}), text)
+    print_changed(json, tasks, assign.dry_run, ["Would assign", "Assigned"])
 }
 
 pub async fn delete(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
@@ -62,9 +60,7 @@ pub async fn erase(store: &SqlTaskStore, erase: &Erase, json: bool) -> Outcome {
         let bar = terminal::progress("Erasing", Some(tasks));
         tasks = store.erase(&query, |tasks| bar.set_position(tasks)).await?;
     }
-    let verb = if erase.dry_run { "Would erase" } else { "Erased" };
-    let text = format!("{verb} {}", counted(tasks, "task"));
-    print_either(json, json!({"tasks": tasks, "dryRun": erase.dry_run}), text)
+    print_changed(json, tasks, erase.dry_run, ["Would erase", "Erased"])
 }
 
 /// Refuses a query whose context has several owners, unless it chooses one.

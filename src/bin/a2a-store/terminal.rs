@@ -8,7 +8,7 @@ use a2a::TaskState;
 use a2a_sql_store::Problem;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::Value;
+use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
@@ -45,11 +45,17 @@ pub fn print_either(json: bool, value: Value, text: impl Display) -> Outcome {
     if json { print_json(&value) } else { print(text) }
 }
 
+/// Prints how many tasks a command has changed, or would in a dry run.
+pub fn print_changed(json: bool, tasks: u64, dry_run: bool, [would, did]: [&str; 2]) -> Outcome {
+    let text = format!("{} {}", if dry_run { would } else { did }, counted(tasks, "task"));
+    print_either(json, json!({"tasks": tasks, "dryRun": dry_run}), text)
+}
+
 pub fn warn(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", safe(&message.to_string()));
 }
 
-/// Asks before tasks are deleted, if someone is there to answer.
+/// Asks before tasks are changed or deleted, if someone is there to answer.
 pub fn confirm(verb: &str, tasks: u64, is_confirmed: bool) -> Outcome {
     if is_confirmed || tasks == 0 || !std::io::stdin().is_terminal() {
         return Ok(());
