@@ -118,14 +118,21 @@ impl Database {
         Session::pooled(self, &self.readers).await
     }
 
+    /// For background work that has a deadline, which a crowd of reads must not make it miss.
+    pub async fn urgent_reader(self: &Arc<Self>) -> Result<Session> {
+        Session::urgent(self, &self.readers).await
+    }
+
     pub async fn writer(self: &Arc<Self>) -> Result<Session> {
         Session::pooled(self, &self.writers).await
     }
 
-    /// A short transaction beside the write queue.
+    /// A short transaction beside the write queue. It never waits behind a crowd of reads.
     pub async fn transaction(self: &Arc<Self>) -> Result<Session> {
-        let pool = self.dialect().pick(&self.writers, &self.readers);
-        let mut session = Session::pooled(self, pool).await?;
+        let mut session = match self.dialect() {
+            Dialect::Sqlite => self.writer().await?,
+            Dialect::Postgres => self.urgent_reader().await?,
+        };
         session.begin(Begin::Write).await?;
         Ok(session)
     }

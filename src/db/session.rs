@@ -36,7 +36,15 @@ pub(crate) struct Session {
 
 impl Session {
     pub(super) async fn pooled(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
-        let permit = pool.take_permit().await?;
+        Self::with_permit(db, pool, pool.take_permit().await?).await
+    }
+
+    /// It goes ahead of the ordinary work that waits for the pool.
+    pub(super) async fn urgent(db: &Arc<Database>, pool: &Arc<Pool>) -> Result<Self> {
+        Self::with_permit(db, pool, pool.take_urgent_permit().await?).await
+    }
+
+    async fn with_permit(db: &Arc<Database>, pool: &Arc<Pool>, permit: PoolPermit) -> Result<Self> {
         let (idle, home) = match pool.idle.pop() {
             Some(idle) => (idle, None),
             None => connect_or_share(db, false).await?,

@@ -21,11 +21,6 @@ use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
 /// A claim expires after one period, unless it is renewed.
 const RENEWALS_PER_PERIOD: u32 = 4;
 
-/// Replicas that are too busy to renew in time would keep taking each other's claims, and never save
-/// any progress. So after losing a claim, a replica doubles the length of its claims for a while.
-const MOST_DOUBLINGS: u32 = 3;
-const DOUBLED_FOR: Duration = Duration::from_secs(120);
-
 /// When an operator has caught up with an open turn, replicas take the delivery up after this long.
 const PAUSE_AFTER_OPERATOR_MS: i64 = 1000;
 
@@ -50,15 +45,13 @@ pub(super) struct Claims {
     /// those whose rows were locked at the last try.
     unsaved: BTreeSet<DeliveryKey>,
     pub next_renewal: Instant,
-    /// How many times the length of claims is doubled, and until when.
-    doubled: Option<(u32, Instant)>,
 }
 
 impl Claims {
     pub fn new(courier: Courier) -> Self {
         let next_renewal = Instant::now() + courier.claim_period() / RENEWALS_PER_PERIOD;
         let (held, sending, unsaved) = Default::default();
-        Self { courier: Arc::new(courier), held, sending, unsaved, next_renewal, doubled: None }
+        Self { courier: Arc::new(courier), held, sending, unsaved, next_renewal }
     }
 
     pub fn len(&self) -> usize {
@@ -101,8 +94,7 @@ impl Claims {
             self.note_stop(joined);
         }
         let (started, period) = (Instant::now(), self.courier.claim_period());
-        let doublings = self.doubled.filter(|(_, until)| started < *until).map_or(0, |(n, _)| n);
-        let period_ms = (period.as_millis() as i64) << doublings;
+        let period_ms = period.as_millis() as i64;
         let renews = started >= self.next_renewal;
         let mut to_save = self.unsaved.clone();
         if renews {
@@ -111,17 +103,13 @@ impl Claims {
         let ids = Vec::from_iter(to_save.iter().map(|(id, _)| id).chain(wanted).cloned());
         let retry_for = self.courier.is_replica().then_some(self.courier.options.retry_for);
         let (token, mut renewed, mut claimed) = (random_id(), BTreeSet::new(), Vec::new());
-        let (mut given_up, mut has_lost_one) = (Vec::new(), false);
+        let mut given_up = Vec::new();
         // Changes one row. Returning false deletes it.
         let edit = |stored: &mut StoredDelivery| {
             let key = key(&stored.row);
             let mut is_wanted = wanted.contains(&key.0);
             if let Some(held) = self.held.get(&key) {
-                if !to_save.contains(&key) {
-                    return true;
-                }
-                if held.claim.row.claim != stored.row.claim {
-                    has_lost_one = true;
+                if !to_save.contains(&key) || held.claim.row.claim != stored.row.claim {
                     return true;
                 }
                 let next = next(held.stop, retry_for, period_ms, random_id() as u64);
@@ -143,9 +131,6 @@ impl Claims {
             true
         };
         let locked = self.courier.store.edit_deliveries(ids, edit).await?;
-        if has_lost_one {
-            self.doubled = Some(((doublings + 1).min(MOST_DOUBLINGS), started + DOUBLED_FOR));
-        }
         // A locked row is saved at the very next exchange. The next renewal could be too late for it.
         let locked_keys = BTreeSet::from_iter(locked.iter().map(|stored| key(&stored.row)));
         self.unsaved = &to_save & &locked_keys;

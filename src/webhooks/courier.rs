@@ -24,8 +24,7 @@ use crate::model::reason::Reason;
 use crate::model::write::{Op, Write};
 use crate::{Error, SqlTaskStore};
 
-/// A claim lasts one lease period, within these bounds, and longer after a claim was lost (see
-/// `claims.rs`). A dead replica's deliveries wait until its claims expire.
+/// A claim lasts one lease period, within these bounds. A dead replica's deliveries wait until its claims expire.
 const SHORTEST_CLAIM: Duration = Duration::from_secs(1);
 const LONGEST_CLAIM: Duration = Duration::from_secs(10);
 

@@ -134,7 +134,9 @@ impl Dispatcher {
         let lookback = self.last_search.as_ref().and_then(|it| it.lookback(now, &busy_hosts));
         // Locked rows stay at the front of the results, so the limit grows to reach past them.
         let limit = ROWS_PER_SEARCH + (2 * self.locked_at_search).min(MOST_CLAIMS) as i64;
-        let due = deliveries::due(db, &self.agent, owner, &busy_hosts, lookback, limit).await?;
+        // The renewal of claims waits for this search, so the search must not wait for the senders.
+        let reader = db.urgent_reader().await?;
+        let due = deliveries::due(reader, &self.agent, owner, &busy_hosts, lookback, limit).await?;
         if lookback.is_none() {
             self.next_full_search = Instant::now() + pause_after_scan(now.elapsed());
         }

@@ -13,7 +13,6 @@ use crate::support::wire::*;
 on_both!(
     a_delivery_that_is_given_up_is_kept_listed_and_sent_again,
     a_later_status_starts_a_given_up_delivery_again,
-    a_replica_that_has_lost_a_claim_takes_longer_ones,
     an_owner_lists_and_retries_only_their_own,
     status_and_stats_show_the_backlog_and_its_age,
     a_try_from_outside_never_gives_a_delivery_up,
@@ -58,24 +57,6 @@ async fn a_later_status_starts_a_given_up_delivery_again(db: &Db) {
     server.store.cancel(&id).await.unwrap();
     until_all_delivered(db).await;
     assert_eq!(hook.heard(), "working inputrequired canceled");
-}
-
-/// Otherwise replicas that are too busy to renew take each other's claims for ever.
-async fn a_replica_that_has_lost_a_claim_takes_longer_ones(db: &Db) {
-    let (server, hook) = (Server::start(db).await, Receiver::start(Holding));
-    server.client.send(hook.with("done")).await.unwrap();
-    hook.until_requests(1).await;
-    let seconds_left = async || {
-        let expiry = db.number("SELECT due_ms FROM a2a_outbox").await;
-        expiry / 1000 - time::OffsetDateTime::now_utc().unix_timestamp()
-    };
-    assert!(seconds_left().await <= 10);
-    db.execute("UPDATE a2a_outbox SET claim = 1, due_ms = 1").await;
-    eventually("a longer claim", async || seconds_left().await > 15).await;
-
-    hook.set(Up);
-    until_all_delivered(db).await;
-    assert_eq!(hook.heard_without_copies(), whole_run(0));
 }
 
 async fn an_owner_lists_and_retries_only_their_own(db: &Db) {
