@@ -27,7 +27,6 @@ const ROWS_PER_SEARCH: i64 = 256;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest pause between two rounds while there is work. It is well under the search interval.
 const LONGEST_PAUSE: Duration = Duration::from_millis(60);
-const WAIT_FOR_LOCK: Duration = Duration::from_millis(10);
 
 pub(super) struct Dispatcher {
     claims: Claims,
@@ -83,13 +82,12 @@ impl Dispatcher {
     }
 
     async fn until_work(&mut self) {
-        let met_brief_lock = self.lock_waits.brief(Instant::now()).next().is_some();
+        let next_round = self.lock_waits.next_try.unwrap_or(self.next_search).min(self.next_search);
         tokio::select! {
             biased;
             Ok(alert) = self.alerts.recv() => self.note(alert),
-            () = sleep(WAIT_FOR_LOCK), if met_brief_lock => {}
             () = self.claims.until_one_stops() => {}
-            () = sleep_until(self.next_search) => {}
+            () = sleep_until(next_round) => {}
         }
     }
 

@@ -1,20 +1,24 @@
-//! Remembers how long each task's deliveries have been locked by another transaction.
+//! Decides when to try again the deliveries that another transaction had locked.
 //!
-//! A run's commit holds such a lock for a moment, so the dispatcher tries again soon. An application's
-//! transaction may hold one for minutes, and trying that often would only load the database.
+//! A run's commit holds such a lock for a moment, and an application's transaction may hold one for
+//! minutes. So each wait is as long as the lock has lasted so far.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A lock that has lasted longer than this is taken to be an application's.
-const LONGEST_BRIEF_LOCK: Duration = Duration::from_millis(500);
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+
+/// A lock that has lasted this long is left to the dispatcher's regular searches.
+const LONGEST_BRIEF_LOCK: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct LockWaits {
     /// Since when each task's rows have been locked at every try.
     since: HashMap<String, Instant>,
+    /// When to try again, if any lock is still brief.
+    pub next_try: Option<Instant>,
 }
 
 impl LockWaits {
@@ -25,6 +29,10 @@ impl LockWaits {
             (id, since)
         };
         self.since = task_ids.into_iter().map(dated).collect();
+        let youngest = self.since.values().map(|since| now - *since).min();
+        self.next_try = youngest
+            .filter(|age| *age < LONGEST_BRIEF_LOCK)
+            .map(|age| now + age.max(SHORTEST_WAIT));
     }
 
     /// The tasks whose locks are likely to be released in a moment.
@@ -38,20 +46,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_lock_is_brief_from_when_it_is_first_met() {
+    fn each_wait_is_as_long_as_the_youngest_lock_has_lasted() {
         let (mut locked, start) = (LockWaits::default(), Instant::now());
-        let tries: [(&[&str], u64, &[&str]); 6] = [
-            (&["a"], 0, &["a"]),
-            (&["a", "a"], 499, &["a"]),
-            (&["a"], 500, &[]),
-            (&["a", "b"], 900, &["b"]),
-            (&["b"], 1400, &[]),
-            (&["a", "b"], 1401, &["a"]),
+        let at = |ms| start + Duration::from_millis(ms);
+        let tries: [(&[&str], u64, &[&str], _); 7] = [
+            (&["a"], 0, &["a"], Some(10)),
+            (&["a", "a"], 40, &["a"], Some(80)),
+            (&["a"], 250, &[], None),
+            (&["a", "b"], 900, &["b"], Some(910)),
+            (&["b"], 1400, &[], None),
+            (&["a", "b"], 1401, &["a"], Some(1411)),
+            (&[], 1411, &[], None),
         ];
-        for (ids, ms, brief) in tries {
-            let now = start + Duration::from_millis(ms);
-            locked.note(ids.iter().map(|id| id.to_string()).collect(), now);
-            assert_eq!(Vec::from_iter(locked.brief(now)), brief, "at {ms} ms");
+        for (ids, ms, brief, next_try) in tries {
+            locked.note(ids.iter().map(|id| id.to_string()).collect(), at(ms));
+            assert_eq!(Vec::from_iter(locked.brief(at(ms))), brief, "at {ms} ms");
+            assert_eq!(locked.next_try, next_try.map(at), "at {ms} ms");
         }
     }
 }

@@ -14,7 +14,7 @@
 //! payloads    which events a receiver gets, and when it gets a snapshot instead
 //! slots       limits the requests in flight
 //! lookback    limits how far back a search reads while some hosts hang
-//! lock_waits  tells a lock that will soon be released from one that may not
+//! lock_waits  when to try a locked delivery again
 //! options     the settings
 //! ```
 

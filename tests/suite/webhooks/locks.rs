@@ -1,13 +1,19 @@
-//! Deliveries whose rows another transaction has locked. SQLite has no row locks.
+//! Deliveries whose rows another transaction has locked, and claims that wait for a connection. SQLite
+//! has no row locks, and its claims use the connection that writes.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use a2a_sql_store::StoreOptions;
 
 use super::receiver::Behaviour::*;
 use super::receiver::*;
 use super::*;
+use crate::support::proxy::Proxy;
 
 on_postgres!(
     a_renewal_that_meets_a_lock_is_made_once_it_is_released,
+    a_lock_is_tried_less_often_the_longer_it_lasts,
+    claims_are_renewed_while_senders_wait_for_connections,
     a_delivery_that_stays_locked_is_not_polled_even_after_other_sends,
     locked_deliveries_that_fall_due_one_by_one_are_not_polled,
     pages_of_locked_deliveries_are_not_polled_and_hold_up_no_other,
@@ -37,6 +43,44 @@ async fn a_renewal_that_meets_a_lock_is_made_once_it_is_released(db: &Db) {
     sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
     eventually("its renewal", async || expiry(&locked).await > before.0).await;
     assert_eq!(expiry(&free).await, renewed, "it waited for the next renewal of all");
+}
+
+async fn a_lock_is_tried_less_often_the_longer_it_lasts(db: &Db) {
+    let (server, hook) = (Server::start(db).await, Receiver::start(Holding));
+    server.client.send(hook.with("done")).await.unwrap();
+    hook.until_requests(1).await;
+    let _locker = lock_deliveries(db, "true").await;
+    let (before, started) = (server.store.stats().statements, Instant::now());
+    hook.set(Up);
+    pause(1000).await;
+    let statements = u128::from(server.store.stats().statements - before);
+    // Beside what an idle replica does, seven tries of four statements each.
+    let searches = started.elapsed().as_millis() / 250 + 1;
+    assert!(statements <= 12 * searches + 7 * 4, "{statements} in {searches} searches");
+}
+
+/// The senders' first reads alone keep the two connections busy for three times as long as a claim lasts.
+async fn claims_are_renewed_while_senders_wait_for_connections(db: &Db) {
+    let (first, hook) = (Server::start(db).await, Receiver::start(Down));
+    for _ in 0..5 {
+        let sends = (0..50).map(|_| first.client.send(hook.with("done")));
+        futures::future::try_join_all(sends).await.unwrap();
+    }
+    first.stop().await;
+    first.store.retry_deliveries(None).await.unwrap();
+
+    let proxy = Proxy::start(&db.url).await;
+    let store = StoreOptions::new().max_connections(4).connect(&proxy.url).await.unwrap();
+    proxy.set_delay(100);
+    let builder = ReplicaHandler::builder(Scripted, store.clone()).lease(Duration::from_secs(4));
+    let _server = Server::serving(builder.push_notifications(unguarded()), store).await;
+    let expiry = async || {
+        db.number("SELECT coalesce(min(due_ms), 0) FROM a2a_outbox WHERE claim IS NOT NULL").await
+    };
+    eventually("the claims", async || expiry().await > 0).await;
+    let first_expiry = expiry().await;
+    eventually("a renewal", async || expiry().await > first_expiry).await;
+    assert!(expiry().await < first_expiry + 4000, "the renewal came after the claims had expired");
 }
 
 /// An idle replica searches four times a second, with a few statements each time.
