@@ -46,4 +46,7 @@ pub use crate::store::{
     TaskRecord, TaskSummary, TimelineEntry, VerifyReport, VersionedEvent, WebhookBacklog,
 };
 pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport, ImportSource};
-pub use crate::webhooks::WebhookOptions;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use crate::webhooks::announce_cancel;
+pub use crate::webhooks::{WebhookOptions, WebhookRequest};

@@ -74,6 +74,20 @@ ALTER TABLE a2a_deliveries RENAME TO a2a_outbox;
 ALTER INDEX IF EXISTS a2a_deliveries_pkey RENAME TO a2a_outbox_pkey;
 ALTER INDEX a2a_deliveries_due RENAME TO a2a_outbox_due;
 ALTER INDEX a2a_deliveries_owed RENAME TO a2a_outbox_owed;
+ALTER TABLE a2a_outbox RENAME host TO origin;
+ALTER TABLE a2a_outbox
+    ADD last_status     bigint,
+    ADD last_error      text,
+    ADD offer           text,
+    ADD offer_version   bigint,
+    ADD refusals        bigint NOT NULL DEFAULT 0,
+    ADD skipped         bigint NOT NULL DEFAULT 0,
+    ADD paused_until_ms bigint,
+    ADD gone_url        bigint,
+    ADD is_finished     bigint NOT NULL DEFAULT 0,
+    ADD status_only     bigint,
+    ADD CONSTRAINT a2a_offers_have_a_version CHECK ((offer IS NULL) = (offer_version IS NULL));
+CREATE INDEX a2a_outbox_paused ON a2a_outbox (origin, paused_until_ms) WHERE paused_until_ms IS NOT NULL;
 -- A server of release 1 could write a task without waking its deliveries.
 UPDATE a2a_outbox d SET
     due_ms = date_part('epoch', now()) * 1000, owed_since_ms = date_part('epoch', now()) * 1000
@@ -319,11 +333,14 @@ BEGIN
                 (edit -> 'version')::bigint, (edit -> 'write_id')::bigint
             FROM a2a_push_configs WHERE task_id = task ON CONFLICT DO NOTHING;
         END IF;
+        -- A receiver that is gone is looked at again only when a config changes, since its URL may have.
+        -- A finished delivery starts again only for a task that is open again.
         IF edit -> 'wake' THEN
             UPDATE a2a_outbox SET agent = coalesce(edit ->> 'agent', agent),
                 due_ms = coalesce(due_ms, now_ms), owed_since_ms = coalesce(owed_since_ms, now_ms),
-                tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END
-            WHERE task_id = task;
+                tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END, is_finished = 0
+            WHERE task_id = task AND (gone_url IS NULL OR (edit -> 'prune')::boolean)
+                AND (is_finished = 0 OR edit ->> 'agent' IS NOT NULL);
         END IF;
 
         -- An import brings these rows whole.

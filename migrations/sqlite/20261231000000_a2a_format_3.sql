@@ -71,22 +71,35 @@ CREATE TABLE IF NOT EXISTS a2a_task_errors (
 );
 
 CREATE TABLE IF NOT EXISTS a2a_outbox (
-    task_id       TEXT NOT NULL,
-    config_id     TEXT NOT NULL,
-    agent         TEXT NOT NULL,
-    sent_version  INTEGER NOT NULL,
-    sent_write_id INTEGER NOT NULL,
-    host          INTEGER NOT NULL DEFAULT 0,
-    claim         INTEGER,
-    due_ms        INTEGER,
-    owed_since_ms INTEGER,
-    tries         INTEGER NOT NULL DEFAULT 0,
-    first_try_ms  INTEGER,
-    last_try_ms   INTEGER,
+    task_id         TEXT NOT NULL,
+    config_id       TEXT NOT NULL,
+    agent           TEXT NOT NULL,
+    sent_version    INTEGER NOT NULL,
+    sent_write_id   INTEGER NOT NULL,
+    origin          INTEGER NOT NULL DEFAULT 0,
+    claim           INTEGER,
+    due_ms          INTEGER,
+    owed_since_ms   INTEGER,
+    tries           INTEGER NOT NULL DEFAULT 0,
+    first_try_ms    INTEGER,
+    last_try_ms     INTEGER,
+    last_status     INTEGER,
+    last_error      TEXT,
+    offer           TEXT,
+    offer_version   INTEGER,
+    refusals        INTEGER NOT NULL DEFAULT 0,
+    skipped         INTEGER NOT NULL DEFAULT 0,
+    paused_until_ms INTEGER,
+    gone_url        INTEGER,
+    is_finished     INTEGER NOT NULL DEFAULT 0,
+    status_only     INTEGER,
     PRIMARY KEY (task_id, config_id),
-    CONSTRAINT a2a_claims_expire CHECK (claim IS NULL OR due_ms IS NOT NULL)
+    CONSTRAINT a2a_claims_expire CHECK (claim IS NULL OR due_ms IS NOT NULL),
+    CONSTRAINT a2a_offers_have_a_version CHECK ((offer IS NULL) = (offer_version IS NULL))
 ) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS a2a_outbox_due ON a2a_outbox (agent, due_ms, host) WHERE due_ms IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_outbox_due ON a2a_outbox (agent, due_ms, origin) WHERE due_ms IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_outbox_paused
+    ON a2a_outbox (origin, paused_until_ms) WHERE paused_until_ms IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_outbox_owed
     ON a2a_outbox (owed_since_ms, task_id, config_id) WHERE owed_since_ms IS NOT NULL;
 
@@ -94,7 +107,7 @@ CREATE INDEX IF NOT EXISTS a2a_outbox_owed
 INSERT INTO a2a_heartbeats (id, name, agent, expires_ms) SELECT * FROM a2a_replicas;
 DELETE FROM a2a_replicas;
 
-INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id, host, claim, due_ms,
+INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id, origin, claim, due_ms,
     owed_since_ms, tries, first_try_ms, last_try_ms)
 SELECT * FROM a2a_deliveries;
 -- A server of release 1 could write a task without waking its deliveries.

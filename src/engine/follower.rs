@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use a2a::StreamResponse;
+use a2a::{StreamResponse, Task};
 
 use super::feed::Watcher;
 use super::mailbox::News;
@@ -75,11 +75,11 @@ impl Follower {
         Self { position, head: None, ..self }
     }
 
-    /// Drops the entries that have not been given yet. The next entry is a snapshot.
-    pub async fn skip_to_snapshot(&mut self) -> Result<()> {
-        self.read_snapshot().await?;
-        self.ready.drain(..self.ready.len() - 1);
-        Ok(())
+    /// Drops the entries that have not been given yet, and gives the whole task in their place.
+    pub async fn skip_to_snapshot(&mut self) -> Result<(Task, Position)> {
+        let task = self.read_snapshot().await?;
+        self.ready.clear();
+        Ok((task, self.position))
     }
 
     /// The version of the last entry that has been read, whether or not it has been given.
@@ -153,7 +153,10 @@ impl Follower {
             Continuity::Expired if self.on_gap == OnGap::Fail => {
                 return Err(Error::Lagged { id: self.id.clone() });
             }
-            Continuity::Expired | Continuity::NeedsSnapshot => self.read_snapshot().await?,
+            Continuity::Expired | Continuity::NeedsSnapshot => {
+                let event = Some(StreamResponse::Task(self.read_snapshot().await?));
+                self.ready.push_back(Entry { position: self.position, event });
+            }
         }
         Ok(())
     }
@@ -169,14 +172,12 @@ impl Follower {
         stored.into_iter().map(decode).collect()
     }
 
-    async fn read_snapshot(&mut self) -> Result<()> {
+    async fn read_snapshot(&mut self) -> Result<Task> {
         let read = content::full_task(&self.db, &self.id, &Scope::ALL).await?;
         let FullTask { row, task } = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
         (self.position, self.head) = (row.position(), Some(RowMark::of(&row)));
-        let event = Some(StreamResponse::Task(task));
-        self.ready.push_back(Entry { position: self.position, event });
-        Ok(())
+        Ok(task)
     }
 
     /// A task that was deleted and created again is another task. One without an agent may have got another.

@@ -26,6 +26,11 @@ pub(crate) fn describe() {
             "a2a_store_recoveries_total",
             "Runs of dead replicas that were dealt with"
         );
+        describe_counter!(
+            "a2a_store_webhook_requests_total",
+            "Webhook requests, by how they ended"
+        );
+        describe_counter!("a2a_store_webhook_skips_total", "Payloads that receivers kept refusing");
         describe_gauge!("a2a_store_webhooks_owed", "Deliveries that are waiting or being sent");
         describe_gauge!("a2a_store_webhooks_given_up", "Deliveries that were given up");
         describe_gauge!(
@@ -75,6 +80,17 @@ pub(crate) fn recovered(agent: &str, outcome: &'static str) {
     #[cfg(feature = "metrics")]
     counter!("a2a_store_recoveries_total", "agent" => agent.to_owned(), "outcome" => outcome)
         .increment(1);
+}
+
+pub(crate) fn webhook_request(agent: &str, outcome: &'static str) {
+    #[cfg(feature = "metrics")]
+    counter!("a2a_store_webhook_requests_total", "agent" => agent.to_owned(), "outcome" => outcome)
+        .increment(1);
+}
+
+pub(crate) fn webhook_skip(agent: &str) {
+    #[cfg(feature = "metrics")]
+    counter!("a2a_store_webhook_skips_total", "agent" => agent.to_owned()).increment(1);
 }
 
 pub(crate) fn webhook_backlog(owed: u64, given_up: u64, age: Duration) {

@@ -15,7 +15,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Dropping this without a shutdown lets the open runs finish, and then stops everything.
 pub(super) struct Background {
     pub runs: Arc<Runs>,
-    outbox: Option<Outbox>,
+    pub outbox: Option<Outbox>,
     _dropped: DropGuard,
 }
 

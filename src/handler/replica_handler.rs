@@ -113,6 +113,7 @@ impl ReplicaHandler {
     /// Whatever stands in the way.
     pub async fn health(&self) -> Result<()> {
         self.gate.check_setup()?;
+        self.background.outbox.iter().try_for_each(Outbox::check_setup)?;
         let store = &self.owners.store;
         store.health().await?;
         self.background.runs.clearance.check(store.db().settings.connect_timeout).await

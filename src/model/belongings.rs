@@ -1,7 +1,7 @@
 //! What a backup or a move carries of a task beside its content and its push configs, and what that
 //! becomes in the copy.
 
-use super::delivery::DeliveryRow;
+use super::delivery::{DeliveryRow, DeliveryTrouble};
 use super::mutation::{Related, RestoredRows};
 use super::receipt::ReceiptRow;
 use super::row::TaskRow;
@@ -28,6 +28,8 @@ pub(crate) struct CarriedDelivery {
     pub behind_at: Option<i64>,
     /// The failures after which it was given up, or zero.
     pub given_up_after: i64,
+    pub trouble: DeliveryTrouble,
+    pub is_finished: bool,
 }
 
 impl Belongings {
@@ -113,6 +115,8 @@ impl CarriedDelivery {
             due_ms: is_due.then_some(now_ms),
             owed_since_ms: self.behind_at.map(|_| now_ms),
             tries: self.given_up_after,
+            trouble: self.trouble.clone(),
+            is_finished: self.is_finished,
             ..DeliveryRow::default()
         }
     }

@@ -49,8 +49,18 @@ pub(crate) fn labels(metadata: Option<&Metadata>) -> Labels {
 }
 
 pub(crate) fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String> {
-    serde_json::to_string(value)
-        .map_err(|cause| Error::Invalid(format!("it cannot be written as JSON: {cause}")))
+    serde_json::to_string(value).map_err(not_json)
+}
+
+/// The same bytes for equal values, though their maps may iterate in any order.
+pub(crate) fn to_sorted_json<T: Serialize>(value: &T) -> Result<String> {
+    let mut value = serde_json::to_value(value).map_err(not_json)?;
+    value.sort_all_objects();
+    to_json(&value)
+}
+
+fn not_json(cause: serde_json::Error) -> Error {
+    Error::Invalid(format!("it cannot be written as JSON: {cause}"))
 }
 
 pub(crate) fn json_size<T: Serialize + ?Sized>(value: &T) -> Result<i64> {

@@ -18,6 +18,7 @@ pub(crate) mod log;
 pub(crate) mod lost_reply;
 pub(crate) mod merge;
 pub(crate) mod mutation;
+pub(crate) mod offer;
 pub(crate) mod outline;
 pub(crate) mod plan;
 pub(crate) mod push;

@@ -63,9 +63,9 @@ impl PushEdit {
     }
 }
 
-/// The scheme, host and port of the receiver. It fails if no request could be made from `config`,
+/// The receiver's URL. It fails if no request could be made from `config`,
 /// with a reason that quotes nothing of it.
-pub(crate) fn receiver_of(config: &TaskPushNotificationConfig) -> Result<String> {
+pub(crate) fn receiver_of(config: &TaskPushNotificationConfig) -> Result<Url> {
     let invalid = |reason: &str| Err(Error::Invalid(format!("push config {reason}")));
     let url = match Url::parse(&config.url) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => url,
@@ -88,5 +88,5 @@ pub(crate) fn receiver_of(config: &TaskPushNotificationConfig) -> Result<String>
             return invalid("authentication scheme must be a single word");
         }
     }
-    Ok(url.origin().ascii_serialization())
+    Ok(url)
 }

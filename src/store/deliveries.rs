@@ -7,6 +7,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use time::OffsetDateTime;
+use tokio::time::Instant;
 
 use super::SqlTaskStore;
 use crate::db::queries::deliveries::{self, Backlog};
@@ -22,7 +23,8 @@ const ROWS_PER_PAGE: i64 = 500;
 /// One push config's place in its task's events.
 ///
 /// It exists from the config's registration through a [`ReplicaHandler`](crate::ReplicaHandler)
-/// until its receiver has heard the task's ending.
+/// until its receiver has heard the task's ending. If anything was [skipped](Self::skipped), it stays
+/// for as long as its config.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Delivery {
@@ -48,6 +50,13 @@ pub struct Delivery {
     pub last_try_at: Option<OffsetDateTime>,
     /// When it is due, if it is waiting.
     pub next_try_at: Option<OffsetDateTime>,
+    /// The HTTP status of the last failure, if the receiver answered.
+    pub last_status: Option<u16>,
+    /// What the last failure was. A success clears it, unless something was skipped. It holds no
+    /// credential, and nothing of the URL but perhaps its host.
+    pub last_error: Option<String>,
+    /// How many payloads were left out or cut down to a status, since the receiver kept refusing them.
+    pub skipped: u64,
 }
 
 /// Where a [`Delivery`] stands.
@@ -61,7 +70,8 @@ pub enum DeliveryState {
     Waiting,
     /// A replica is sending it.
     Sending,
-    /// Nothing more is tried until the task changes or someone retries it.
+    /// Nothing more is tried until someone retries it or, unless its receiver answered 410, the task
+    /// changes.
     GivenUp,
 }
 
@@ -98,6 +108,9 @@ impl Delivery {
             first_try_at: tried(row.first_try_ms),
             last_try_at: tried(row.last_try_ms),
             next_try_at: row.due_ms.filter(|_| state == DeliveryState::Waiting).map(instant_ms),
+            last_status: row.trouble.last_status.and_then(|status| status.try_into().ok()),
+            last_error: row.trouble.last_error,
+            skipped: row.trouble.skipped as u64,
             task_id: row.task_id,
             agent: row.agent,
         }
@@ -122,7 +135,8 @@ impl SqlTaskStore {
     }
 
     /// Makes the deliveries that are waiting or given up due now, and returns how many. With a
-    /// `task_id`, only that task's. Their agent's replicas send them.
+    /// `task_id`, only that task's. Their agent's replicas send them, even to an origin that has asked
+    /// for a pause or answered 410.
     ///
     /// # Errors
     ///
@@ -134,9 +148,10 @@ impl SqlTaskStore {
         };
         let mut woken = 0;
         while let Some(page) = pages.try_next().await? {
+            self.lift_pauses(&page).await?;
             let key = |row: &DeliveryRow| (row.task_id.clone(), row.config_id.clone());
             let keys = HashSet::<_>::from_iter(page.iter().map(|it| key(&it.row)));
-            let wake = |stored: &mut StoredDelivery| {
+            let wake = |stored: &mut StoredDelivery, _| {
                 if stored.is_behind() && !stored.is_claimed() && keys.contains(&key(&stored.row)) {
                     stored.wake();
                     woken += 1;
@@ -146,6 +161,13 @@ impl SqlTaskStore {
             self.edit_deliveries(page.into_iter().map(|it| it.row.task_id), wake).await?;
         }
         Ok(woken)
+    }
+
+    async fn lift_pauses(&self, of: &[StoredDelivery]) -> Result<()> {
+        let origins = of.iter().filter(|it| it.is_behind()).map(|it| it.row.origin);
+        let mut transaction = self.db().transaction().await?;
+        deliveries::lift_pauses(&mut transaction, origins).await?;
+        transaction.commit().await
     }
 
     pub(crate) async fn stored_deliveries(&self, task_id: &str) -> Result<Vec<StoredDelivery>> {
@@ -167,12 +189,14 @@ impl SqlTaskStore {
         stream::try_unfold((self.clone(), DeliveryRow::default()), next).boxed()
     }
 
-    /// Changes the tasks' deliveries in one commit. `edit` says whether a row is still needed.
+    /// Changes the tasks' deliveries in one commit. `edit` says whether a row is still needed. It
+    /// also gets a moment on this process's clock that is no later than the row's `now_ms`.
+    ///
     /// Returns the rows that others had locked, which it has not seen.
     pub(crate) async fn edit_deliveries(
         &self,
         task_ids: impl IntoIterator<Item = String>,
-        mut edit: impl FnMut(&mut StoredDelivery) -> bool,
+        mut edit: impl FnMut(&mut StoredDelivery, Instant) -> bool,
     ) -> Result<Vec<StoredDelivery>> {
         let ids = Vec::from_iter(BTreeSet::from_iter(task_ids));
         let (mut changed, mut removed, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
@@ -181,12 +205,13 @@ impl SqlTaskStore {
         }
         let mut transaction = self.db().transaction().await?;
         let locked = deliveries::lock(&mut transaction, &ids).await?;
+        let read_at = Instant::now();
         // The read follows the lock, so it sees every write that has woken one of these rows.
         for mut stored in deliveries::of_tasks(&mut transaction, &ids, &self.scope).await? {
             let before = stored.row.clone();
             if !locked.contains(&(before.task_id.clone(), before.config_id.clone())) {
                 skipped.push(stored);
-            } else if !edit(&mut stored) {
+            } else if !edit(&mut stored, read_at) {
                 removed.push(before);
             } else if stored.row != before {
                 changed.push(stored.row);

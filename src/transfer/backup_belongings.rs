@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::model::belongings::{Belongings, CarriedDelivery};
 use crate::model::body::to_json;
+use crate::model::delivery::DeliveryTrouble;
 use crate::model::json::fields::{Fields, Json, Read, expected, flaw, list, string};
 use crate::model::json::reader;
 use crate::model::limits::MAX_KEY_BYTES;
@@ -59,6 +60,11 @@ pub(super) fn write(belongings: &Belongings, record: &mut Value) {
             "agent": it.agent,
             "behindAt": it.behind_at,
             "givenUpAfter": it.given_up_after,
+            "lastStatus": it.trouble.last_status,
+            "lastError": it.trouble.last_error,
+            "skipped": (it.trouble.skipped > 0).then_some(it.trouble.skipped),
+            "goneUrl": it.trouble.gone_url,
+            "isFinished": it.is_finished.then_some(true),
         })
     });
     let receipts = receipts.iter().map(|it| {
@@ -142,6 +148,14 @@ fn delivery(json: Json<'_>) -> Read<CarriedDelivery> {
         agent: fields.required("agent", name)?,
         behind_at: fields.optional("behindAt", count)?,
         given_up_after: fields.or_default("givenUpAfter", count)?,
+        trouble: DeliveryTrouble {
+            last_status: fields.optional("lastStatus", count)?,
+            last_error: fields.optional("lastError", string)?.as_deref().map(storable_error),
+            refusals: 0,
+            skipped: fields.or_default("skipped", count)?,
+            gone_url: fields.optional("goneUrl", count)?,
+        },
+        is_finished: fields.or_default("isFinished", flag)?,
     })
 }
 

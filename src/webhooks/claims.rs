@@ -5,7 +5,7 @@
 //! [`Claims::exchange`] does that for all of them in one commit: it saves how far each has come,
 //! renews or gives back its claim, and takes new claims.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use tokio::task::JoinError;
 use tokio::time::Instant;
 use tokio_util::task::JoinMap;
 
-use super::courier::{Claim, Courier, Stop};
+use super::courier::Courier;
+use super::sending::{Claim, ClaimSender, Stop};
 use crate::Result;
 use crate::engine::clock::random_id;
 use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
@@ -48,10 +49,10 @@ pub(super) struct Claims {
 }
 
 impl Claims {
-    pub fn new(courier: Courier) -> Self {
+    pub fn new(courier: Arc<Courier>) -> Self {
         let next_renewal = Instant::now() + courier.claim_period() / RENEWALS_PER_PERIOD;
         let (held, sending, unsaved) = Default::default();
-        Self { courier: Arc::new(courier), held, sending, unsaved, next_renewal }
+        Self { courier, held, sending, unsaved, next_renewal }
     }
 
     pub fn len(&self) -> usize {
@@ -76,7 +77,7 @@ impl Claims {
 
     fn note_stop(&mut self, (key, stop): (DeliveryKey, Result<Stop, JoinError>)) {
         if let Some(held) = self.held.get_mut(&key) {
-            held.stop = Some(stop.unwrap_or(Stop::Yielded));
+            held.stop = Some(stop.unwrap_or(Stop::YIELDED));
             self.unsaved.insert(key);
         }
     }
@@ -102,10 +103,10 @@ impl Claims {
         }
         let ids = Vec::from_iter(to_save.iter().map(|(id, _)| id).chain(wanted).cloned());
         let retry_for = self.courier.is_replica().then_some(self.courier.options.retry_for);
-        let (token, mut renewed, mut claimed) = (random_id(), BTreeSet::new(), Vec::new());
+        let (token, mut renewed, mut claimed) = (random_id(), BTreeMap::new(), Vec::new());
         let mut given_up = Vec::new();
         // Changes one row. Returning false deletes it.
-        let edit = |stored: &mut StoredDelivery| {
+        let edit = |stored: &mut StoredDelivery, read_at: Instant| {
             let key = key(&stored.row);
             let mut is_wanted = wanted.contains(&key.0);
             if let Some(held) = self.held.get(&key) {
@@ -117,7 +118,7 @@ impl Claims {
                     return false;
                 }
                 match next {
-                    Next::Renew { .. } => _ = renewed.insert(key),
+                    Next::Renew { .. } => _ = renewed.insert(key, read_at + period),
                     // A new turn may have made it due again while we held it, so it may be claimed anew.
                     Next::Rest { .. } => is_wanted = true,
                     _ => is_wanted = false,
@@ -126,7 +127,11 @@ impl Claims {
             }
             if is_wanted && !stored.is_claimed() && may_claim(stored) {
                 stored.claim(token, period_ms);
-                claimed.push(stored.row.clone());
+                if self.courier.is_replica() {
+                    let options = &self.courier.options;
+                    stored.row.status_only = options.is_plain().then_some(options.status_only);
+                }
+                claimed.push((stored.row.clone(), read_at + period));
             }
             true
         };
@@ -134,12 +139,17 @@ impl Claims {
         // A locked row is saved at the very next exchange. The next renewal could be too late for it.
         let locked_keys = BTreeSet::from_iter(locked.iter().map(|stored| key(&stored.row)));
         self.unsaved = &to_save & &locked_keys;
-        // The other claims that were not renewed have been given back, or lost.
-        for key in to_save.difference(&renewed).filter(|key| !locked_keys.contains(key)) {
-            self.held.remove(key);
-            self.sending.abort(key);
+        for key in to_save.difference(&locked_keys) {
+            match renewed.get(key).zip(self.held.get(key)) {
+                Some((expires_at, held)) => *held.claim.expires_at.lock() = *expires_at,
+                // It has been given back, or lost.
+                None => {
+                    self.held.remove(key);
+                    self.sending.abort(key);
+                }
+            }
         }
-        claimed.into_iter().for_each(|row| self.start(row));
+        claimed.into_iter().for_each(|(row, expires_at)| self.start(row, expires_at));
         for DeliveryRow { task_id, config_id, tries, .. } in given_up {
             tracing::warn!(task_id, config_id, tries, "a webhook's delivery is given up");
         }
@@ -149,20 +159,18 @@ impl Claims {
         Ok(locked.into_iter().map(|stored| stored.row.task_id).collect())
     }
 
-    fn start(&mut self, row: DeliveryRow) {
-        let (sent, host) = (row.sent(), row.host);
-        let report = ClaimReport { sent, host, has_succeeded: false, has_caught_up: false };
-        let (key, claim) = (key(&row), Arc::new(Claim { row, report: report.into() }));
+    fn start(&mut self, row: DeliveryRow, expires_at: Instant) {
+        let (key, report) = (key(&row), ClaimReport::new(&row).into());
+        let claim = Arc::new(Claim { row, report, expires_at: expires_at.into() });
         self.held.insert(key.clone(), HeldClaim { claim: claim.clone(), stop: None });
-        let courier = self.courier.clone();
-        self.sending.spawn(key, async move { courier.send(&claim).await });
+        self.sending.spawn(key, ClaimSender { courier: self.courier.clone(), claim }.run());
     }
 }
 
 /// Only `has_caught_up` is about the time since the last report. The rest is about the whole claim.
 fn take_report(claim: &Claim) -> ClaimReport {
     let mut report = claim.report.lock();
-    let taken = *report;
+    let taken = report.clone();
     report.has_caught_up = false;
     taken
 }
@@ -171,17 +179,18 @@ fn take_report(claim: &Claim) -> ClaimReport {
 /// replica lets a receiver fail. It is `None` for an operator, who never gives a delivery up.
 /// [`Next`] says what each result does to the row.
 fn next(stop: Option<Stop>, retry_for: Option<Duration>, period_ms: i64, random: u64) -> Next {
+    let give_up_after_ms = retry_for.map_or(i64::MAX, |time| time.as_millis() as i64);
+    let retry = |pause_ms| Next::Retry { give_up_after_ms, random, pause_ms };
     match (stop, retry_for) {
         (None, _) => Next::Renew { period_ms },
         (Some(Stop::CaughtUp), Some(_)) => Next::Rest { pause_ms: 0 },
         (Some(Stop::CaughtUp), None) => Next::Rest { pause_ms: PAUSE_AFTER_OPERATOR_MS },
-        (Some(Stop::Yielded), _) => Next::Yield,
-        (Some(Stop::Done), _) => Next::Forget,
-        (Some(Stop::Unsendable), Some(_)) => Next::GiveUp,
-        (Some(Stop::Failed | Stop::Unsendable), _) => {
-            let give_up_after_ms = retry_for.map_or(i64::MAX, |time| time.as_millis() as i64);
-            Next::Retry { give_up_after_ms, random }
-        }
+        (Some(Stop::Yielded { pause_ms }), _) => Next::Yield { pause_ms },
+        (Some(Stop::Finished), _) => Next::Finish,
+        (Some(Stop::Lost), _) => Next::Forget,
+        (Some(Stop::Hopeless), Some(_)) => Next::GiveUp,
+        (Some(Stop::Hopeless), None) => retry(0),
+        (Some(Stop::Failed { pause_ms }), _) => retry(pause_ms),
     }
 }
 
@@ -191,15 +200,18 @@ mod tests {
 
     #[test]
     fn a_replica_retries_or_gives_up_and_an_operator_only_retries() {
-        let retry = |give_up_after_ms| Next::Retry { give_up_after_ms, random: 7 };
+        let retry =
+            |give_up_after_ms, pause_ms| Next::Retry { give_up_after_ms, random: 7, pause_ms };
+        let yielded = Next::Yield { pause_ms: 5 };
         let (renew, rest) = (Next::Renew { period_ms: 9 }, |pause_ms| Next::Rest { pause_ms });
         for (stop, by_replica, by_operator) in [
             (None, renew, renew),
             (Some(Stop::CaughtUp), rest(0), rest(1000)),
-            (Some(Stop::Yielded), Next::Yield, Next::Yield),
-            (Some(Stop::Done), Next::Forget, Next::Forget),
-            (Some(Stop::Failed), retry(60_000), retry(i64::MAX)),
-            (Some(Stop::Unsendable), Next::GiveUp, retry(i64::MAX)),
+            (Some(Stop::Yielded { pause_ms: 5 }), yielded, yielded),
+            (Some(Stop::Finished), Next::Finish, Next::Finish),
+            (Some(Stop::Lost), Next::Forget, Next::Forget),
+            (Some(Stop::Failed { pause_ms: 5 }), retry(60_000, 5), retry(i64::MAX, 5)),
+            (Some(Stop::Hopeless), Next::GiveUp, retry(i64::MAX, 0)),
         ] {
             assert_eq!(next(stop, Some(Duration::from_secs(60)), 9, 7), by_replica, "{stop:?}");
             assert_eq!(next(stop, None, 9, 7), by_operator, "{stop:?}");

@@ -1,6 +1,7 @@
 //! Sends one task's webhooks from the calling process, for an operator who has no handler.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use a2a_server::HttpPushSenderConfig;
 use tokio::time::{Instant, timeout_at};
@@ -10,15 +11,18 @@ use super::courier::{Courier, SentBy};
 use super::options::WebhookOptions;
 use crate::db::Backoff;
 use crate::model::delivery::StoredDelivery;
-use crate::{Delivery, Result, SqlTaskStore};
+use crate::{Delivery, DeliveryState, Result, SqlTaskStore};
 
 /// Delivering without a handler.
 impl SqlTaskStore {
     /// Sends now what the task's receivers are owed, even if it was given up or is not yet due.
     /// Returns the deliveries that are still behind afterwards, which replicas go on trying.
     ///
-    /// Each delivery is tried once, and none is given up. One that a replica is sending is waited
-    /// for, up to the store's [timeout](crate::StoreOptions::timeout).
+    /// Give it the replicas' options, or it may send artifacts that they would not, and sign nothing.
+    ///
+    /// Each delivery is tried once. None is given up, and no payload is skipped. One that a replica is
+    /// sending is waited for, up to the store's [timeout](crate::StoreOptions::timeout). A receiver
+    /// that has answered 410, or asked for a pause, is not called.
     ///
     /// # Errors
     ///
@@ -29,24 +33,34 @@ impl SqlTaskStore {
         sender: &HttpPushSenderConfig,
         options: WebhookOptions,
     ) -> Result<Vec<Delivery>> {
-        let Some(version) = self.stored_deliveries(task_id).await?.pop().map(|it| it.head.version)
-        else {
-            return Ok(Vec::new());
-        };
-        let claims = Claims::new(Courier::new(self.clone(), sender, options, SentBy::Operator));
-        try_each_once(claims, task_id, version).await?;
-        let mut left = self.deliveries(task_id).await?;
-        left.retain(|delivery| delivery.sent_version < version as u64);
-        Ok(left)
+        let sent_by = SentBy::Operator { copies_replicas: false };
+        deliver_with(Arc::new(Courier::new(self.clone(), sender, options, sent_by)), task_id).await
     }
 }
 
-/// Claims and sends each of the task's deliveries that is behind `version`.
+/// Returns the deliveries that are still behind afterwards.
+pub(super) async fn deliver_with(courier: Arc<Courier>, task_id: &str) -> Result<Vec<Delivery>> {
+    let store = courier.store.clone();
+    let Some(version) = store.stored_deliveries(task_id).await?.pop().map(|it| it.head.version)
+    else {
+        return Ok(Vec::new());
+    };
+    try_each_once(Claims::new(courier), task_id, version).await?;
+    let mut left = store.deliveries(task_id).await?;
+    left.retain(|it| it.sent_version < version as u64 && it.state != DeliveryState::CaughtUp);
+    Ok(left)
+}
+
+/// Claims and sends each of the task's deliveries that is behind `version`, and that this courier may send.
 async fn try_each_once(mut claims: Claims, task_id: &str, version: i64) -> Result<()> {
     let (store, wanted) = (claims.courier.store.clone(), BTreeSet::from([task_id.to_owned()]));
     let (deadline, mut backoff) =
         (Instant::now() + store.db().settings.timeout, Backoff::default());
-    let is_behind = |it: &StoredDelivery| it.row.sent_version < version;
+    let courier = claims.courier.clone();
+    let is_behind = |it: &StoredDelivery| {
+        let may_send = it.row.trouble.gone_url.is_none() && courier.status_only(&it.row).is_some();
+        may_send && it.is_behind() && it.row.sent_version < version
+    };
     let mut tried = HashSet::new();
     loop {
         claims.exchange(&wanted, |it| is_behind(it) && tried.insert(key(&it.row))).await?;

@@ -43,7 +43,7 @@ pub(super) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(courier: Courier, agent: Arc<str>) -> Self {
+    pub fn new(courier: Arc<Courier>, agent: Arc<str>) -> Self {
         Self {
             alerts: courier.store.shared.feed.delivery_alerts(),
             claims: Claims::new(courier),
@@ -127,20 +127,21 @@ impl Dispatcher {
     /// Returns the tasks whose deliveries have been due longest.
     async fn search(&mut self) -> Result<Vec<String>> {
         let (Courier { store, slots, .. }, now) = (&*self.claims.courier, Instant::now());
-        let (db, owner, busy_hosts) = (store.db(), store.owner(), slots.busy_hosts());
+        let (db, owner, busy_origins) = (store.db(), store.owner(), slots.busy_origins());
         self.last_search.take_if(|_| now >= self.next_full_search);
-        let lookback = self.last_search.as_ref().and_then(|it| it.lookback(now, &busy_hosts));
+        let lookback = self.last_search.as_ref().and_then(|it| it.lookback(now, &busy_origins));
         // Locked rows stay at the front of the results, so the limit grows to reach past them.
         let limit = ROWS_PER_SEARCH + (2 * self.locked_at_search).min(MOST_CLAIMS) as i64;
         // The renewal of claims waits for this search, so the search must not wait for the senders.
         let reader = db.urgent_reader().await?;
-        let due = deliveries::due(reader, &self.agent, owner, &busy_hosts, lookback, limit).await?;
+        let due =
+            deliveries::due(reader, &self.agent, owner, &busy_origins, lookback, limit).await?;
         if lookback.is_none() {
             self.next_full_search = Instant::now() + pause_after_scan(now.elapsed());
         }
         let may_be_more = due.len() as i64 == limit;
         if !may_be_more {
-            self.last_search = Some(LastSearch { at: now, busy_hosts });
+            self.last_search = Some(LastSearch { at: now, busy_origins });
         }
         let goes_on = may_be_more && self.claims.len() + self.locked_at_search < MOST_CLAIMS;
         self.next_search = if goes_on { now } else { now + SEARCH_INTERVAL };

@@ -1,7 +1,7 @@
 //! Decides how far back in time a search for due deliveries must look.
 //!
-//! A search skips the deliveries of hosts that are busy, but the database still reads their rows, and
-//! a host that hangs can have very many. So while the same hosts stay busy, a search reads only the
+//! A search skips the deliveries of origins that are busy, but the database still reads their rows, and
+//! an origin that hangs can have very many. So while the same origins stay busy, a search reads only the
 //! rows that have come due since the last one. A full search follows every so often.
 
 use std::time::Duration;
@@ -12,17 +12,17 @@ use tokio::time::Instant;
 /// commit took even longer is found by the next full search.
 const COMMIT_MARGIN: Duration = Duration::from_secs(1);
 
-/// A search that found every due delivery, apart from those of the busy hosts.
+/// A search that found every due delivery, apart from those of the busy origins.
 pub(super) struct LastSearch {
     pub at: Instant,
-    pub busy_hosts: Vec<i64>,
+    pub busy_origins: Vec<i64>,
 }
 
 impl LastSearch {
     /// How far back the search at `now` must look. `None` means that it must be a full one.
-    pub fn lookback(&self, now: Instant, busy_hosts: &[i64]) -> Option<Duration> {
-        let stay_busy = self.busy_hosts.iter().all(|host| busy_hosts.contains(host));
-        (stay_busy && !self.busy_hosts.is_empty()).then(|| now - self.at + COMMIT_MARGIN)
+    pub fn lookback(&self, now: Instant, busy_origins: &[i64]) -> Option<Duration> {
+        let stay_busy = self.busy_origins.iter().all(|origin| busy_origins.contains(origin));
+        (stay_busy && !self.busy_origins.is_empty()).then(|| now - self.at + COMMIT_MARGIN)
     }
 }
 
@@ -37,7 +37,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_search_is_full_unless_the_hosts_that_were_skipped_stay_busy() {
+    fn a_search_is_full_unless_the_origins_that_were_skipped_stay_busy() {
         let (at, since) = (Instant::now(), Duration::from_secs(3));
         let short = Some(since + COMMIT_MARGIN);
         let cases: [(&[i64], &[i64], _); 5] = [
@@ -48,7 +48,7 @@ mod tests {
             (&[1, 2], &[1], None),
         ];
         for (then, now, lookback) in cases {
-            let searched = LastSearch { at, busy_hosts: then.to_vec() };
+            let searched = LastSearch { at, busy_origins: then.to_vec() };
             assert_eq!(searched.lookback(at + since, now), lookback, "{then:?}, then {now:?}");
         }
     }

@@ -21,6 +21,7 @@ pub(crate) struct Outbox {
     /// Tells it to cut its requests short, and give back its claims.
     cut: CancellationToken,
     dispatcher: TaskTracker,
+    courier: Arc<Courier>,
 }
 
 impl Outbox {
@@ -32,15 +33,25 @@ impl Outbox {
     ) -> Self {
         let (stop, cut, dispatcher) =
             <(CancellationToken, CancellationToken, TaskTracker)>::default();
+        let courier = Arc::new(courier);
+        if let Err(error) = courier.sender.check_setup() {
+            tracing::error!(%error, "no webhook can be sent");
+        }
         tokio::spawn(BacklogCounter { store: courier.store.clone() }.run(stop.clone()));
-        let dispatching = Dispatcher::new(courier, agent.clone()).run(stop.clone(), cut.clone());
+        let dispatching =
+            Dispatcher::new(courier.clone(), agent.clone()).run(stop.clone(), cut.clone());
         dispatcher.spawn(async move {
             if may_start.await {
                 dispatching.await;
             }
         });
         dispatcher.close();
-        Self { stop, cut, dispatcher }
+        Self { stop, cut, dispatcher, courier }
+    }
+
+    /// Fails if no request could ever be made.
+    pub fn check_setup(&self) -> crate::Result<()> {
+        self.courier.sender.check_setup()
     }
 
     /// Sends what it can until the deadline, and leaves the rest to other replicas.

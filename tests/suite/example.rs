@@ -22,14 +22,19 @@ fn example(name: &str) -> tokio::process::Command {
     tokio::process::Command::new(program.join(name))
 }
 
-async fn run(name: &str, arguments: &[&str]) -> (Child, String) {
-    let server = Child::run(example(name).args(arguments), "Listening on ");
+async fn serve(command: &mut tokio::process::Command) -> (Child, String) {
+    let server = Child::run(command, "Listening on ");
     let url = server.wait_for("").await;
     (server, url)
 }
 
 pub async fn start(db: &Db, flags: &[&str]) -> (Child, String) {
-    run("agent", &[&["--database", &db.url, "--listen", "127.0.0.1:0"], flags].concat()).await
+    start_with(db, flags, &[]).await
+}
+
+pub async fn start_with(db: &Db, flags: &[&str], variables: &[(&str, &str)]) -> (Child, String) {
+    let arguments = ["--database", &db.url, "--listen", "127.0.0.1:0"];
+    serve(example("agent").args(arguments).args(flags).envs(variables.iter().copied())).await
 }
 
 async fn a_killed_server_has_lost_nothing(db: &Db) {
@@ -118,7 +123,7 @@ async fn it_takes_a_cap_on_runs_and_both_deadlines(db: &Db) {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_shop_books_each_order_once_across_a_kill() {
     let db = Db::sqlite();
-    let (killed, url) = run("orders", &[&db.url, "127.0.0.1:0"]).await;
+    let (killed, url) = serve(example("orders").args([&db.url, "127.0.0.1:0"])).await;
     let request =
         a2a_client::default_reqwest_client(None).unwrap().post(format!("{url}/message:stream"));
     let request = request.header("A2A-Version", "1.0").json(&say("tea milk jam oats figs"));
@@ -126,7 +131,8 @@ async fn the_shop_books_each_order_once_across_a_kill() {
     eventually("it books", async || db.rows_in("orders").await > 0).await;
     killed.kill().await;
 
-    let (_server, store) = (run("orders", &[&db.url, "127.0.0.1:0"]).await, db.store().await);
+    let (_server, store) =
+        (serve(example("orders").args([&db.url, "127.0.0.1:0"])).await, db.store().await);
     let task = async || all_tasks(&store).await.remove(0);
     eventually("it completes", async || task().await.status.state == TaskState::Completed).await;
     let items = ["tea", "milk", "jam", "oats", "figs"];

@@ -9,6 +9,8 @@ use metrics_util::debugging::{DebugValue, DebuggingRecorder, Snapshotter};
 
 use crate::inspecting::{LEASE, replica, start};
 use crate::support::*;
+use crate::webhooks::receiver::Behaviour::RefusingOver;
+use crate::webhooks::receiver::Receiver;
 use crate::webhooks::unguarded;
 
 on_both!(commits_runs_the_queue_recoveries_and_webhooks_are_measured);
@@ -75,7 +77,19 @@ async fn measure(db: &Db, mut series: Series) {
     store.cancel(&id).await.unwrap();
     series.until("a2a_store_webhooks_owed", |owed| owed >= 1.0).await;
     series.until("a2a_store_webhooks_age_seconds", |age| age > 0.0).await;
+    series
+        .until("a2a_store_webhook_requests_total agent=shop outcome=failed", |it| it >= 1.0)
+        .await;
+
+    let (id, hook) = (start(&b, "hang").await, Receiver::start(RefusingOver(413, 5000)));
+    b.create_push_config(&ServiceParams::new(), hook.config(&id)).await.unwrap();
+    store.cancel_with(&id, message(&"long ".repeat(2000))).await.unwrap();
+    series.until("a2a_store_webhook_skips_total agent=shop", |it| it == 1.0).await;
+    for (outcome, requests) in [("refused", 3.0), ("delivered", 1.0)] {
+        let name = format!("a2a_store_webhook_requests_total agent=shop outcome={outcome}");
+        series.until(&name, |it| it == requests).await;
+    }
     b.shutdown(Duration::ZERO).await;
 
-    assert_eq!(series.1.len(), 9, "no series may hold an id: {:?}", series.1);
+    assert_eq!(series.1.len(), 13, "no series may hold an id: {:?}", series.1);
 }

@@ -14,6 +14,8 @@ use crate::support::agent::Scripted;
 use crate::support::child::{Child, Role, report};
 use crate::support::wire::{Events, Webhook, answer, say};
 use crate::support::*;
+use crate::webhooks::delivery_when;
+use crate::webhooks::receiver::{Behaviour, Receiver};
 
 on_both!(
     spans_follow_the_conventions_and_hold_no_payload_or_secret,
@@ -76,6 +78,15 @@ async fn run_turns(db: &Db, store: &SqlTaskStore) {
     send(answer(&id, "secret-answer orphan"), json!({})).await.unwrap_err();
     webhook.assert_hears_once(db, "TASK_STATE_FAILED").await;
     send(say("secret-message burst=2"), json!({})).await.unwrap();
+    for hook in
+        [Receiver::refusing(), Receiver::start(Behaviour::Redirecting(302, "/secret".into()))]
+    {
+        let url = hook.url.replace("//", "//secret-user:secret-password@") + "?secret-query";
+        let config = json!({"taskPushNotificationConfig": {"url": url, "token": "secret-token"}});
+        let id = send(say("secret-message"), config).await.unwrap();
+        let delivery = delivery_when(store, &id, |it| it.tries > 0).await;
+        tracing::info!(?delivery, "an application logs a delivery");
+    }
 
     let hang = || send(say("secret-message hang"), json!({"returnImmediately": true}));
     let cancel = from_json(json!({"id": hang().await.unwrap(), "metadata": metadata}));

@@ -26,6 +26,7 @@ enum Behaviour {
 
 #[derive(Clone, Copy, Default)]
 struct Heard {
+    /// A payload of merged chunks counts once for each.
     events: usize,
     endings: usize,
 }
@@ -45,7 +46,7 @@ impl Receiver {
                 Behaviour::Hangs => std::future::pending().await,
                 Behaviour::Fails => return axum::http::StatusCode::SERVICE_UNAVAILABLE,
                 Behaviour::Answers => heard.send_modify(|heard| {
-                    heard.events += 1;
+                    heard.events += body.matches(r#""text":"#).count().max(1);
                     heard.endings += usize::from(body.contains("TASK_STATE_COMPLETED"));
                 }),
             }

@@ -324,7 +324,7 @@ pub struct Cancel {
     /// Why, for the task's clients to read in its status
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
-    /// Call webhooks at private addresses too, which the SDK refuses by default
+    /// Call webhooks at private addresses too
     #[arg(long)]
     pub allow_private_webhooks: bool,
     /// Call its webhooks even if the task was canceled before

@@ -1,8 +1,7 @@
 //! Commands on webhooks.
 
-use a2a::{StreamResponse, TaskStatusUpdateEvent};
-use a2a_server::{HttpPushSender, HttpPushSenderConfig};
-use a2a_sql_store::{Delivery, SqlTaskStore, VERSION_KEY, WebhookOptions};
+use a2a_server::HttpPushSenderConfig;
+use a2a_sql_store::{Delivery, SqlTaskStore};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
@@ -32,7 +31,17 @@ pub async fn run(store: &SqlTaskStore, command: &Webhooks, json: bool) -> Outcom
         if json {
             page.iter().try_for_each(|delivery| print_json(&delivery_json(delivery)))?;
         } else {
-            let header = ["TASK", "CONFIG", "STATE", "SENT", "OWED SINCE", "TRIES", "LAST TRY"];
+            let header = [
+                "TASK",
+                "CONFIG",
+                "STATE",
+                "SENT",
+                "OWED SINCE",
+                "TRIES",
+                "LAST TRY",
+                "SKIPPED",
+                "LAST ERROR",
+            ];
             let header = is_first.then(|| header.map(String::from));
             print(terminal::table(header.into_iter().chain(page.iter().map(delivery_row))))?;
         }
@@ -44,7 +53,7 @@ pub async fn run(store: &SqlTaskStore, command: &Webhooks, json: bool) -> Outcom
     Ok(())
 }
 
-fn delivery_row(delivery: &Delivery) -> [String; 7] {
+fn delivery_row(delivery: &Delivery) -> [String; 9] {
     let ago = |time: Option<_>| time.map_or("-".to_owned(), terminal::ago);
     [
         delivery.task_id.clone(),
@@ -54,6 +63,8 @@ fn delivery_row(delivery: &Delivery) -> [String; 7] {
         ago(delivery.owed_since),
         delivery.tries.to_string(),
         ago(delivery.last_try_at),
+        delivery.skipped.to_string(),
+        delivery.last_error.clone().unwrap_or_else(|| "-".to_owned()),
     ]
 }
 
@@ -70,47 +81,34 @@ pub fn delivery_json(delivery: &Delivery) -> Value {
         "firstTryAt": delivery.first_try_at.map(terminal::rfc3339),
         "lastTryAt": delivery.last_try_at.map(terminal::rfc3339),
         "nextTryAt": delivery.next_try_at.map(terminal::rfc3339),
+        "lastStatus": delivery.last_status,
+        "lastError": delivery.last_error,
+        "skipped": delivery.skipped,
     })
 }
 
-/// Tells a canceled task's webhooks. `tracked` holds its deliveries from before the cancel, since a
-/// server may have sent and removed them by now. A config without one is called directly.
+/// Tells a canceled task's webhooks. `tracked` holds its deliveries from before the cancel.
 pub async fn announce_cancel(
     store: &SqlTaskStore,
     id: &str,
     tracked: &[Delivery],
     allow_private: bool,
 ) -> Result<(), String> {
-    let not_called = |error| format!("its webhooks were not called: {error}");
-    let configs = store.push_configs().for_task(id).await.map_err(not_called)?;
-    let record = store.record(id).await.map_err(not_called)?;
-    let Some(stored) = record.filter(|_| !configs.is_empty()).map(|record| record.stored) else {
-        return Ok(());
-    };
-    let settings = HttpPushSenderConfig {
-        fail_on_error: true,
-        validate_urls: !allow_private,
-        ..Default::default()
-    };
-    let sender = HttpPushSender::new(Some(HttpPushSenderConfig { ..settings }));
-    let event = StreamResponse::StatusUpdate(TaskStatusUpdateEvent {
-        task_id: stored.task.id,
-        context_id: stored.task.context_id,
-        status: stored.task.status,
-        metadata: Some([(VERSION_KEY.to_owned(), stored.version.into())].into()),
-    });
-    let untracked = configs.iter().filter(|it| tracked.iter().all(|row| row.config_id != it.id));
-    let direct = untracked.map(|config| sender.send_push(config, event.clone()));
-    let (sent, left) = tokio::join!(
-        futures::future::join_all(direct),
-        store.deliver(id, &settings, WebhookOptions::new()),
-    );
-    match sent.iter().filter(|sent| sent.is_err()).count() + left.map_err(not_called)?.len() {
-        0 => Ok(()),
-        failed => Err(format!(
-            "{failed} of its {} webhooks did not answer, or are at a private address (see \
-             --allow-private-webhooks)",
-            configs.len()
-        )),
+    let sender = HttpPushSenderConfig { validate_urls: !allow_private, ..Default::default() };
+    let announced = a2a_sql_store::announce_cancel(store, id, tracked, &sender).await;
+    let announced = announced.map_err(|error| format!("its webhooks were not called: {error}"))?;
+    if announced.left_to_replicas > 0 {
+        warn(format_args!(
+            "task {id:?}: {} left for a server to send",
+            counted(announced.left_to_replicas as u64, "webhook")
+        ));
     }
+    let Some(first) = announced.failures.first() else { return Ok(()) };
+    let advice =
+        if first.contains("private address") { " (see --allow-private-webhooks)" } else { "" };
+    Err(format!(
+        "{} of its {} webhooks failed: {first}{advice}",
+        announced.failures.len(),
+        announced.configs
+    ))
 }

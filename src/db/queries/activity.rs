@@ -38,7 +38,8 @@ const EXPIRES_MS: &str = "CASE WHEN r.replica_id IS NOT NULL THEN coalesce(\
 static OF_TASKS: Statement = Statement::new(|dialect| {
     format!(
         "SELECT t.id, (SELECT count(*) FROM a2a_outbox d WHERE d.task_id = t.id \
-         AND d.sent_version <> t.version AND (d.due_ms IS NOT NULL OR d.tries = 0)), \
+         AND d.sent_version <> t.version AND d.is_finished = 0 \
+         AND (d.due_ms IS NOT NULL OR d.tries = 0)), \
          r.state, r.agent, (SELECT name FROM a2a_heartbeats WHERE id = r.replica_id), \
          r.attempt, r.accepted_at, r.deadline_ms, {EXPIRES_MS}, {} FROM {} {}",
         dialect.now_ms(),

@@ -9,6 +9,7 @@ use crate::db::{Arg, Fetch, Row, Session};
 use crate::error::{Error, Result};
 use crate::model::belongings::{Belongings, CarriedDelivery};
 use crate::model::body::to_json;
+use crate::model::delivery::DeliveryTrouble;
 use crate::model::receipt::ReceiptRow;
 use crate::model::row::TaskRow;
 use crate::model::run::{RunRow, WholeJob};
@@ -20,6 +21,8 @@ pub(crate) struct BelongingsReader {
     jobs: Option<String>,
     request: &'static str,
     deliveries: Option<String>,
+    /// The columns of a delivery that format 3 added.
+    trouble: &'static str,
     receipts: Option<String>,
     timeline: Option<String>,
     errors: Option<String>,
@@ -48,6 +51,10 @@ impl BelongingsReader {
             jobs: unless_empty(&jobs).await?,
             request,
             deliveries: unless_empty(deliveries).await?,
+            trouble: match format {
+                3.. => "r.last_status, r.last_error, r.skipped, r.gone_url, r.is_finished",
+                _ => format_2::NO_TROUBLE,
+            },
             receipts: unless_empty("a2a_receipts").await?,
             timeline: unless_empty("a2a_timeline").await?,
             errors: (format >= 3).then(|| dialect.errors().to_owned()),
@@ -72,14 +79,24 @@ impl BelongingsReader {
         let is_behind = "(r.sent_version, r.sent_write_id) <> (SELECT version, write_id FROM a2a_tasks WHERE id = r.task_id)";
         let columns = format!(
             "r.config_id, r.agent, CASE WHEN {is_behind} THEN r.sent_version END, \
-             CASE WHEN r.due_ms IS NULL THEN r.tries ELSE 0 END"
+             CASE WHEN r.due_ms IS NULL THEN r.tries ELSE 0 END, {}",
+            self.trouble,
         );
         for row in rows_of(snapshot, &self.deliveries, ids, &columns, "r.config_id").await? {
+            let is_finished = row.int(9)? != 0;
             group.of(&row)?.deliveries.push(CarriedDelivery {
                 config_id: row.string(1)?,
                 agent: row.string(2)?,
-                behind_at: row.optional_int(3)?,
+                behind_at: row.optional_int(3)?.filter(|_| !is_finished),
                 given_up_after: row.int(4)?,
+                trouble: DeliveryTrouble {
+                    last_status: row.optional_int(5)?,
+                    last_error: row.optional_string(6)?,
+                    refusals: 0,
+                    skipped: row.int(7)?,
+                    gone_url: row.optional_int(8)?,
+                },
+                is_finished,
             });
         }
         let columns = "r.key, r.content, r.version, r.expires_ms, r.reply_id";

@@ -8,17 +8,20 @@ use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
 use crate::model::body::to_json;
-use crate::model::delivery::{DeliveryRow, StoredDelivery};
+use crate::model::delivery::{DeliveryRow, DeliveryTrouble, StoredDelivery};
 use crate::model::log::Position;
+use crate::model::offer::{Offer, OfferKind};
 use crate::model::push::PushRow;
 use crate::model::scope::{Among, Scope};
 
-list_statements!(OF_TASKS, OWED, LOCK, PUT, REMOVE, DUE, CLAIMED, BACKLOG);
+list_statements!(OF_TASKS, OWED, LOCK, PUT, REMOVE, DUE, CLAIMED, LIFT_PAUSES, BACKLOG);
 
 const KEY: &str = "task_id text, config_id text";
-const REST: &str = "agent text, sent_version bigint, sent_write_id bigint, host bigint, \
+const REST: &str = "agent text, sent_version bigint, sent_write_id bigint, origin bigint, \
     claim bigint, due_ms bigint, owed_since_ms bigint, tries bigint, first_try_ms bigint, \
-    last_try_ms bigint";
+    last_try_ms bigint, last_status bigint, last_error text, refusals bigint, skipped bigint, \
+    gone_url bigint, offer text, offer_version bigint, paused_until_ms bigint, is_finished bigint, \
+    status_only bigint";
 
 /// The names of `columns`, each between a prefix and a comma.
 fn names(prefix: &str, columns: &str) -> String {
@@ -45,6 +48,9 @@ fn scope_and<'a>(scope: &'a Scope, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
 }
 
 fn decode(row: &Row) -> Result<StoredDelivery> {
+    // A kind that a later release has added is at least a reason for doubt.
+    let kind = |name: String| serde_json::from_value(name.into()).unwrap_or(OfferKind::Unknown);
+    let offer = row.optional_string(17)?.map(kind).zip(row.optional_int(18)?);
     Ok(StoredDelivery {
         row: DeliveryRow {
             task_id: row.string(0)?,
@@ -52,18 +58,29 @@ fn decode(row: &Row) -> Result<StoredDelivery> {
             agent: row.string(2)?,
             sent_version: row.int(3)?,
             sent_write_id: row.int(4)?,
-            host: row.int(5)?,
+            origin: row.int(5)?,
             claim: row.optional_int(6)?,
             due_ms: row.optional_int(7)?,
             owed_since_ms: row.optional_int(8)?,
             tries: row.int(9)?,
             first_try_ms: row.optional_int(10)?,
             last_try_ms: row.optional_int(11)?,
+            trouble: DeliveryTrouble {
+                last_status: row.optional_int(12)?,
+                last_error: row.optional_string(13)?,
+                refusals: row.int(14)?,
+                skipped: row.int(15)?,
+                gone_url: row.optional_int(16)?,
+            },
+            offer: offer.map(|(kind, version)| Offer { kind, version }),
+            paused_until_ms: row.optional_int(19)?,
+            is_finished: row.int(20)? != 0,
+            status_only: row.optional_int(21)?.map(|flag| flag != 0),
         },
-        head: Position { version: row.int(12)?, write_id: row.int(13)? },
-        is_leased: row.optional_int(14)?.is_some(),
-        has_ended: row.optional_int(15)?.is_some(),
-        now_ms: row.int(16)?,
+        head: Position { version: row.int(22)?, write_id: row.int(23)? },
+        is_leased: row.optional_int(24)?.is_some(),
+        has_ended: row.optional_int(25)?.is_some(),
+        now_ms: row.int(26)?,
     })
 }
 
@@ -157,7 +174,7 @@ static DUE: Statement = Statement::new(|dialect| {
     format!(
         "SELECT d.task_id FROM a2a_outbox d WHERE d.agent = $1 \
          AND d.due_ms BETWEEN {now} - $5 AND {now} \
-         AND d.host NOT IN (SELECT CAST(w.value AS BIGINT) FROM {}) \
+         AND d.origin NOT IN (SELECT CAST(w.value AS BIGINT) FROM {}) \
          AND ($3 = '' OR (SELECT owner FROM a2a_tasks WHERE id = d.task_id) = $3) \
          ORDER BY d.due_ms LIMIT $4",
         dialect.list("$2"),
@@ -165,46 +182,83 @@ static DUE: Statement = Statement::new(|dialect| {
     )
 });
 
-/// The tasks of an agent's deliveries that have been due longest, but for those of `busy_hosts`
+/// The tasks of an agent's deliveries that have been due longest, but for those of `busy_origins`
 /// and those that have been due for longer than `lookback`.
 pub(crate) async fn due(
     mut db: impl Fetch,
     agent: &str,
     owner: Option<&str>,
-    busy_hosts: &[i64],
+    busy_origins: &[i64],
     lookback: Option<Duration>,
     limit: i64,
 ) -> Result<Vec<String>> {
-    let (hosts, owner) =
-        (Vec::from_iter(busy_hosts.iter().map(i64::to_string)), owner.unwrap_or(""));
+    let (origins, owner) =
+        (Vec::from_iter(busy_origins.iter().map(i64::to_string)), owner.unwrap_or(""));
     let lookback_ms = Arg::Int(lookback.map_or(i64::MAX, |it| it.as_millis() as i64));
     let args =
-        [Arg::Text(agent), Arg::Texts(&hosts), Arg::Text(owner), Arg::Int(limit), lookback_ms];
+        [Arg::Text(agent), Arg::Texts(&origins), Arg::Text(owner), Arg::Int(limit), lookback_ms];
     db.fetch(DUE.sql(), &args).await?.iter().map(|row| row.string(0)).collect()
 }
 
 static CLAIMED: Statement = Statement::new(|dialect| {
+    let paused = "FROM a2a_outbox WHERE paused_until_ms IS NOT NULL";
     format!(
-        "SELECT t.version, p.key_id, p.config FROM a2a_outbox d {} {} \
+        "SELECT t.version, p.key_id, p.config, \
+         (SELECT max(paused_until_ms) {paused} AND origin = $4) - {}, (SELECT min(origin) {paused}) \
+         FROM a2a_outbox d {} {} \
          WHERE d.task_id = $1 AND d.config_id = $2 AND d.claim = $3 AND p.config_id = $2 \
          ORDER BY p.position",
+        dialect.now_ms(),
         dialect.join("a2a_tasks", "t", "id = d.task_id"),
         dialect.join("a2a_push_configs", "p", "task_id = d.task_id"),
     )
 });
 
-/// The task's version and the config, while the config exists and the row's claim stands.
+/// What the holder of a claim must know before it makes a request.
+pub(crate) struct Claimed {
+    pub task_version: i64,
+    pub config: PushRow,
+    /// For how much longer the origin that was asked about is paused, or zero.
+    pub pause_ms: i64,
+    /// If this is false, no other origin is paused either.
+    pub has_any_pause: bool,
+}
+
+/// `None` once the config is gone, or the row's claim is lost.
 pub(crate) async fn claimed(
     mut db: impl Fetch,
     row: &DeliveryRow,
-) -> Result<Option<(i64, PushRow)>> {
+    origin: i64,
+) -> Result<Option<Claimed>> {
     let claim = Arg::Int(row.claim.unwrap_or_default());
-    let args = [Arg::Text(&row.task_id), Arg::Text(&row.config_id), claim];
+    let args = [Arg::Text(&row.task_id), Arg::Text(&row.config_id), claim, Arg::Int(origin)];
     let decode = |found: &Row| {
         let (key_id, config) = (found.optional_string(1)?, found.string(2)?);
-        Ok((found.int(0)?, PushRow { config_id: row.config_id.clone(), key_id, config }))
+        Ok(Claimed {
+            task_version: found.int(0)?,
+            config: PushRow { config_id: row.config_id.clone(), key_id, config },
+            pause_ms: found.optional_int(3)?.unwrap_or(0).max(0),
+            has_any_pause: found.optional_int(4)?.is_some(),
+        })
     };
     db.fetch(CLAIMED.sql(), &args).await?.first().map(decode).transpose()
+}
+
+static LIFT_PAUSES: Statement = Statement::new(|dialect| {
+    format!(
+        "UPDATE a2a_outbox SET paused_until_ms = NULL WHERE paused_until_ms IS NOT NULL \
+         AND origin IN (SELECT CAST(w.value AS BIGINT) FROM {})",
+        dialect.list("$1"),
+    )
+});
+
+/// Forgets that these origins have asked to be left alone.
+pub(crate) async fn lift_pauses(
+    mut db: impl Fetch,
+    origins: impl Iterator<Item = i64>,
+) -> Result<()> {
+    let origins = Vec::from_iter(origins.map(|origin| origin.to_string()));
+    db.fetch(LIFT_PAUSES.sql(), &[Arg::Texts(&origins)]).await.map(drop)
 }
 
 #[derive(Debug, Clone, Copy, Default)]

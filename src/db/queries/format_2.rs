@@ -7,6 +7,10 @@ use crate::error::Result;
 
 pub(super) const DELIVERIES: &str = "a2a_deliveries";
 
+/// A delivery's last status, last error, skipped payloads, gone URL and whether it is finished.
+pub(super) const NO_TROUBLE: &str = "CAST(NULL AS BIGINT), CAST(NULL AS TEXT), CAST(0 AS BIGINT), \
+    CAST(NULL AS BIGINT), CAST(0 AS BIGINT)";
+
 /// The agent of the task `t` at an earlier format, as the migration would find it.
 pub(super) fn task_agent(format: i64) -> &'static str {
     match format {

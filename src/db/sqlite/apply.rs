@@ -250,17 +250,22 @@ impl WriteStatement {
                  sent_write_id) SELECT task_id, config_id, :agent, :sent_version, :sent_write_id \
                  FROM a2a_push_configs WHERE task_id = :id AND {APPLIED} ON CONFLICT DO NOTHING"
             ),
+            // A receiver that is gone is looked at again only when a config changes, since its URL may
+            // have. A finished delivery starts again only for a task that is open again.
             Self::WakeDeliveries => format!(
                 "UPDATE a2a_outbox SET agent = coalesce(:agent, agent), \
                  due_ms = coalesce(due_ms, {now}), owed_since_ms = coalesce(owed_since_ms, {now}), \
-                 tries = iif(due_ms IS NULL, 0, tries) WHERE task_id = :id AND {APPLIED}"
+                 tries = iif(due_ms IS NULL, 0, tries), is_finished = 0 \
+                 WHERE task_id = :id AND {APPLIED} AND (gone_url IS NULL OR :prune) \
+                 AND (is_finished = 0 OR :agent IS NOT NULL)"
             ),
             Self::DropDeliveries => {
                 format!("DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED}")
             }
             Self::RestoreDeliveries => restore(
                 "a2a_outbox",
-                "task_id, config_id, agent, sent_version, sent_write_id, due_ms, owed_since_ms, tries",
+                "task_id, config_id, agent, sent_version, sent_write_id, due_ms, owed_since_ms, tries, \
+                 last_status, last_error, skipped, gone_url, is_finished",
                 "deliveries",
             ),
             Self::RestoreReceipts => restore(
@@ -363,6 +368,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "run" => call.bind(json(&related.run)?),
         "request" => call.bind(related.run.as_ref().and_then(RunEdit::request)),
         "agent" => call.bind(deliveries.and_then(|edit| edit.agent.as_deref())),
+        "prune" => call.bind(deliveries.is_some_and(|edit| edit.prune)),
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
         "receipt" => call.bind(json(&related.receipt)?),

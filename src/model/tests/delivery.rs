@@ -30,11 +30,15 @@ fn claimed(tries: i64) -> StoredDelivery {
 }
 
 fn report(sent: Position) -> ClaimReport {
-    ClaimReport { sent, host: 7, has_succeeded: false, has_caught_up: false }
+    ClaimReport { sent, origin: 7, ..ClaimReport::new(&DeliveryRow::default()) }
 }
 
 fn retry(give_up_after_ms: i64, random: u64) -> Next {
-    Next::Retry { give_up_after_ms, random }
+    Next::Retry { give_up_after_ms, random, pause_ms: 0 }
+}
+
+fn yielded(pause_ms: i64) -> Next {
+    Next::Yield { pause_ms }
 }
 
 /// The state, and how long from now it lasts.
@@ -80,7 +84,9 @@ fn what_follows_a_claim_depends_on_the_cursor_and_the_task() {
         (rest,             BEHIND,   ["waiting 9"; 3]),
         (rest,             replaced, ["waiting 9"; 3]),
         (renew,            HEAD,     ["claimed 8"; 3]),
-        (Next::Yield,      BEHIND,   ["due"; 3]),
+        (yielded(0),       BEHIND,   ["due"; 3]),
+        (yielded(5),       BEHIND,   ["waiting 5"; 3]),
+        (Next::Finish,     BEHIND,   ["gone"; 3]),
         (retry(DAY_MS, 0), BEHIND,   ["waiting 1000"; 3]),
         (retry(0, 0),      BEHIND,   ["given up"; 3]),
         (Next::GiveUp,     BEHIND,   ["given up"; 3]),
@@ -90,7 +96,7 @@ fn what_follows_a_claim_depends_on_the_cursor_and_the_task() {
         let after = [(false, false), (true, false), (false, true)].map(|(is_leased, has_ended)| {
             let mut stored = StoredDelivery { is_leased, has_ended, ..claimed(0) };
             let is_kept = stored.save(report(sent), next);
-            assert_eq!((stored.row.sent(), stored.row.host), (sent, 7));
+            assert_eq!((stored.row.sent(), stored.row.origin), (sent, 7));
             if is_kept { state(&stored) } else { "gone".to_owned() }
         });
         assert_eq!(after, expected, "{next:?} at {sent:?}");
@@ -103,7 +109,7 @@ fn tries_are_counted_from_the_last_success() {
     for (has_succeeded, next, expected) in [
         (false, retry(DAY_MS, 0), (3, then, now)),
         (false, Next::GiveUp, (3, then, now)),
-        (false, Next::Yield, (2, then, then)),
+        (false, yielded(0), (2, then, then)),
         (false, Next::Rest { pause_ms: 0 }, (0, None, None)),
         (true, retry(DAY_MS, 0), (1, now, now)),
         (true, Next::Renew { period_ms: 1 }, (0, None, None)),

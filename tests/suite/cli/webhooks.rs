@@ -9,6 +9,7 @@ use super::{as_json, run, succeed};
 use crate::support::*;
 use crate::webhooks::receiver::Behaviour::*;
 use crate::webhooks::receiver::*;
+use crate::webhooks::signing::{SECRET, verifies};
 use crate::webhooks::{Server, given_up, until_all_delivered, until_idle};
 
 on_both!(
@@ -16,11 +17,17 @@ on_both!(
     cancel_sends_its_own_delivery_when_no_replica_is_up,
     cancel_and_a_replica_send_the_ending_once_between_them,
     what_cancel_cannot_send_is_left_to_the_replicas,
+    cancel_sends_statuses_only_if_the_replicas_do,
+    cancel_leaves_signed_webhooks_to_the_replicas,
 );
 
 /// A task that waits for input, whose receiver has heard that.
 async fn asking(db: &Db) -> (Server, Receiver, String) {
-    let (server, hook) = (Server::start(db).await, Receiver::start(Up));
+    asking_with(db, WebhookOptions::new()).await
+}
+
+async fn asking_with(db: &Db, options: WebhookOptions) -> (Server, Receiver, String) {
+    let (server, hook) = (Server::with(db, options).await, Receiver::start(Up));
     let id = server.client.send(hook.with("ask")).await.unwrap().id;
     until_idle(db).await;
     (server, hook, id)
@@ -48,6 +55,14 @@ async fn it_lists_counts_and_retries_what_is_owed_and_shows_no_secret(db: &Db) {
     let table = succeed(db, &["webhooks"]).await;
     assert_eq!(table.lines().count(), 3, "{table}");
     assert_mentions(&table, "given-up");
+    assert_mentions(
+        succeed(db, &["webhooks", &lost]).await,
+        "the receiver answered 503 Service Unavailable",
+    );
+    assert_eq!(
+        json!([rows[0]["lastStatus"], rows[0]["skipped"], rows[1]["lastError"]]),
+        json!([503, 0, null])
+    );
     assert!(!format!("{table}{rows:?}").contains("secret"));
 
     let backlog = &as_json(db, &["status"]).await[0]["webhooks"];
@@ -103,4 +118,34 @@ async fn what_cancel_cannot_send_is_left_to_the_replicas(db: &Db) {
     hook.set(Up);
     let _next = Server::start(db).await;
     assert_eq!(hook.until("canceled").await, "working inputrequired canceled");
+}
+
+async fn cancel_sends_statuses_only_if_the_replicas_do(db: &Db) {
+    for (status_only, heard) in
+        [(true, "working inputrequired canceled"), (false, "working inputrequired made canceled")]
+    {
+        let (server, hook, id) =
+            asking_with(db, WebhookOptions::new().status_only(status_only)).await;
+        server.stop().await;
+        server
+            .store
+            .append_artifact(&id, artifact("a", vec![a2a::Part::text("made")]))
+            .await
+            .unwrap();
+        succeed(db, &["cancel", &id, "--allow-private-webhooks"]).await;
+        assert_eq!(hook.heard(), heard);
+    }
+}
+
+async fn cancel_leaves_signed_webhooks_to_the_replicas(db: &Db) {
+    let signed = || WebhookOptions::new().signing_secrets([SECRET]).unwrap();
+    let (server, hook, id) = asking_with(db, signed()).await;
+    server.stop().await;
+    let ran = run(db, &["cancel", &id, "--allow-private-webhooks"]).await;
+    assert_eq!((ran.code, hook.heard().as_str()), (0, "working inputrequired"));
+    assert_mentions(ran.err, "1 webhook left for a server to send");
+
+    let _next = Server::with(db, signed()).await;
+    assert_eq!(hook.until("canceled").await, "working inputrequired canceled");
+    assert!(hook.payloads().iter().all(|it| verifies(SECRET, it)));
 }

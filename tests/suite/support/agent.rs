@@ -18,8 +18,9 @@ type Events = BoxStream<'static, Result<StreamResponse, A2AError>>;
 
 /// After WORKING, it takes each word of the message as a step, and then completes.
 ///
-/// `chunks=N`, `burst=N` (chunks without a pause), `sleep=MS`, `hang`, `ask`, `panic`, `stray` (an event for another task) and
-/// `orphan` (a chunk for an artifact that does not exist).
+/// `chunks=N`, `burst=N` (chunks without a pause), `tokens=N` (a burst that can be merged), `large=BYTES`
+/// (one chunk), `sleep=MS`, `gate` (until [`open_gate`]), `hang`, `ask`, `panic`, `stray` (an event for
+/// another task) and `orphan` (a chunk for an artifact that does not exist).
 /// `auth` and `input` announce AUTH_REQUIRED and INPUT_REQUIRED and go on, and `leave` ends the stream.
 /// The message `reply` gets a bare message and nothing else, and `silent` never gets an event.
 pub struct Scripted;
@@ -62,6 +63,17 @@ impl AgentExecutor for Scripted {
                             pause(5).await;
                         }
                     },
+                    "tokens" => for _ in 0..amount {
+                        sent += 1;
+                        yield Ok(token_event(&id, &context_id, sent, 0));
+                    },
+                    "large" => {
+                        sent += 1;
+                        yield Ok(token_event(&id, &context_id, sent, amount as usize));
+                    }
+                    "gate" => while std::fs::remove_file(gate_of(&id)).is_err() {
+                        pause(10).await;
+                    },
                     "sleep" => pause(amount).await,
                     "hang" => std::future::pending().await,
                     "panic" => panic!("the script says so"),
@@ -91,6 +103,17 @@ impl AgentExecutor for Scripted {
     }
 }
 
+/// A file, so that it works for an agent in another process.
+fn gate_of(task_id: &str) -> std::path::PathBuf {
+    std::env::temp_dir().join(format!("a2a-test-gate-{task_id}"))
+}
+
+/// Lets the task's agent past its next `gate`.
+pub async fn open_gate(task_id: &str) {
+    std::fs::write(gate_of(task_id), "").unwrap();
+    super::eventually("the agent passes its gate", async || !gate_of(task_id).exists()).await;
+}
+
 pub fn status_event(id: &str, context_id: &str, state: TaskState) -> StreamResponse {
     let (task_id, context_id) = (id.to_owned(), context_id.to_owned());
     let (status, metadata) = (status(state), None);
@@ -105,6 +128,19 @@ pub fn chunk_event(id: &str, context_id: &str, n: u64, is_last: bool) -> StreamR
         append: (n > 1).then_some(true),
         last_chunk: is_last.then_some(true),
         metadata: from_json(json!({"chunk": n.to_string()})),
+    })
+}
+
+/// Its text is `n`, after as many zeros as fill `width`.
+fn token_event(id: &str, context_id: &str, n: u64, width: usize) -> StreamResponse {
+    let text = "0".repeat(width.saturating_sub(n.to_string().len())) + &n.to_string();
+    StreamResponse::ArtifactUpdate(TaskArtifactUpdateEvent {
+        task_id: id.to_owned(),
+        context_id: context_id.to_owned(),
+        artifact: artifact("stream", vec![Part::text(text)]),
+        append: Some(n > 1),
+        last_chunk: None,
+        metadata: from_json(json!({"the": 1, "same": 2, "for": 3, "every": 4, "token": 5})),
     })
 }
 

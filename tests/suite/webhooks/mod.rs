@@ -1,13 +1,17 @@
 //! Webhooks from the outbox, to real receivers on loopback.
 
+mod answers;
 mod backlog;
 mod configs;
 mod endings;
 mod fail_on_error;
+mod hanging;
 mod locks;
+mod merging;
 mod options;
 pub mod receiver;
 mod receivers;
+pub mod signing;
 mod watch_from;
 
 use std::sync::Arc;

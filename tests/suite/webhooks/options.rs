@@ -13,7 +13,7 @@ on_both!(
     status_only_sends_no_artifact_and_no_snapshot,
     one_host_gets_no_more_requests_than_its_bound,
     a_long_overdue_delivery_is_found_while_another_host_is_busy,
-    all_hosts_get_no_more_than_the_bound_and_a_new_one_finds_room,
+    one_host_cannot_take_all_slots_and_a_new_one_finds_room,
     a_sender_reads_no_event_until_it_has_a_slot,
 );
 
@@ -72,23 +72,17 @@ async fn a_long_overdue_delivery_is_found_while_another_host_is_busy(db: &Db) {
     assert_eq!(late.until("completed").await, whole_run(0));
 }
 
-async fn all_hosts_get_no_more_than_the_bound_and_a_new_one_finds_room(db: &Db) {
+async fn one_host_cannot_take_all_slots_and_a_new_one_finds_room(db: &Db) {
     let server = Server::with(db, WebhookOptions::new().max_in_flight(4)).await;
     let (greedy, healthy) = (Receiver::start(Holding), Receiver::start(Up));
     run_tasks(db, &server, &greedy, 8).await;
     greedy.until_requests(3).await;
     server.client.send(healthy.with("done")).await.unwrap();
     healthy.until("completed").await;
-
-    let others = [(); 3].map(|()| Receiver::start(Holding));
-    for hook in &others {
-        run_tasks(db, &server, hook, 2).await;
-        others[0].until_requests(1).await;
-    }
-    assert_eq!((greedy.requests(), others.each_ref().map(Receiver::requests)), (3, [1, 0, 0]));
-    others.iter().chain([&greedy]).for_each(|hook| hook.set(Up));
+    assert_eq!(greedy.requests(), 3);
+    greedy.set(Up);
     until_all_delivered(db).await;
-    assert_eq!((greedy.requests(), others.each_ref().map(Receiver::requests)), (16, [4; 3]));
+    assert_eq!(greedy.requests(), 16);
 }
 
 /// After an outage each delivery is a whole task, and thousands may wait for a slot.

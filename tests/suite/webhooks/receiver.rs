@@ -1,12 +1,13 @@
 //! A webhook receiver on loopback, which misbehaves on request.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
 use a2a::{SendMessageRequest, StreamResponse, TaskPushNotificationConfig, TaskState};
 use axum::Router;
+use axum::body::Body;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use tokio::net::TcpSocket;
@@ -28,14 +29,27 @@ pub enum Behaviour {
     Holding,
     /// Never answers the payload with this summary.
     HangingAt(&'static str),
-    Redirecting(String),
+    /// Answers this status.
+    Answering(u16),
+    /// Answers this status to a body that is longer than so many bytes.
+    RefusingOver(u16, usize),
+    /// Answers this status with this `Location`, except at the path `/moved`.
+    Redirecting(u16, String),
+    /// Answers this status with this `Retry-After`.
+    Throttling(u16, String),
+    /// Accepts the payload, and answers 200 with a body that never ends.
+    Endless,
+    /// Accepts the payload with this summary, and answers 503 all the same.
+    LosingAnswersAt(&'static str),
 }
 
-/// A payload that the receiver has accepted.
+/// A request that the receiver has got.
 #[derive(Clone, Debug)]
 pub struct Payload {
     pub event: StreamResponse,
     pub headers: HeaderMap,
+    pub uri: Uri,
+    pub body: String,
 }
 
 impl Payload {
@@ -46,13 +60,15 @@ impl Payload {
     }
 }
 
-/// A state's name, a chunk's text, `reply`, or `snapshot` and a state's name.
+/// A state's name, the texts of a chunk's parts, `reply`, or `snapshot` and a state's name.
 pub fn summary(event: &StreamResponse) -> String {
     let name = |state: &TaskState| format!("{state:?}").to_lowercase();
     match event {
         StreamResponse::Task(task) => format!("snapshot-{}", name(&task.status.state)),
         StreamResponse::StatusUpdate(update) => name(&update.status.state),
-        StreamResponse::ArtifactUpdate(it) => it.artifact.parts[0].as_text().unwrap().to_owned(),
+        StreamResponse::ArtifactUpdate(it) => {
+            Vec::from_iter(it.artifact.parts.iter().map(|part| part.as_text().unwrap())).join(" ")
+        }
         StreamResponse::Message(_) => "reply".to_owned(),
     }
 }
@@ -65,7 +81,7 @@ pub fn whole_run(chunks: u64) -> String {
 struct Shared {
     behaviour: watch::Sender<Behaviour>,
     accepted: Mutex<Vec<Payload>>,
-    requests: AtomicUsize,
+    requests: Mutex<Vec<Payload>>,
 }
 
 pub struct Receiver {
@@ -119,7 +135,12 @@ impl Receiver {
 
     /// How many requests have begun, accepted or not.
     pub fn requests(&self) -> usize {
-        self.shared.requests.load(SeqCst)
+        self.shared.requests.lock().unwrap().len()
+    }
+
+    /// Those requests.
+    pub fn offered(&self) -> Vec<Payload> {
+        self.shared.requests.lock().unwrap().clone()
     }
 
     pub async fn until_requests(&self, count: usize) {
@@ -135,11 +156,36 @@ impl Receiver {
         Vec::from_iter(self.payloads().iter().map(|it| summary(&it.event))).join(" ")
     }
 
-    /// The same, without the copies that their versions give away.
+    /// What it keeps, if it drops each payload whose version is not above the last, as the manual says.
+    pub fn payloads_without_copies(&self) -> Vec<Payload> {
+        let (mut payloads, mut last) = (self.payloads(), 0);
+        payloads.retain(|it| {
+            let is_new = it.version() > last;
+            last = last.max(it.version());
+            is_new
+        });
+        payloads
+    }
+
     pub fn heard_without_copies(&self) -> String {
-        let (mut payloads, mut seen) = (self.payloads(), std::collections::HashSet::new());
-        payloads.retain(|payload| seen.insert(payload.version()));
-        Vec::from_iter(payloads.iter().map(|it| summary(&it.event))).join(" ")
+        Vec::from_iter(self.payloads_without_copies().iter().map(|it| summary(&it.event))).join(" ")
+    }
+
+    /// The chunks that it holds, if it also lets each snapshot replace what came before.
+    pub fn assembled(&self) -> Vec<u64> {
+        let mut chunks = Vec::new();
+        for Payload { event, .. } in self.payloads_without_copies() {
+            match &event {
+                StreamResponse::Task(task) => {
+                    chunks = Vec::from_iter(task.chunks().into_iter().map(String::from))
+                }
+                StreamResponse::ArtifactUpdate(_) => {
+                    chunks.extend(summary(&event).split(' ').map(String::from))
+                }
+                _ => {}
+            }
+        }
+        chunks.iter().map(|it| it.parse().unwrap()).collect()
     }
 
     /// Returns all that it has heard by then.
@@ -149,27 +195,52 @@ impl Receiver {
     }
 }
 
-async fn receive(State(shared): State<Arc<Shared>>, headers: HeaderMap, body: String) -> Response {
-    let event = serde_json::from_str(&body).unwrap();
+async fn receive(
+    State(shared): State<Arc<Shared>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: String,
+) -> Response {
+    let payload = Payload { event: serde_json::from_str(&body).unwrap(), headers, uri, body };
     // A test that sees this request counted can no longer change how it is treated.
     let mut changes = shared.behaviour.subscribe();
     let mut behaviour = changes.borrow().clone();
-    let number = shared.requests.fetch_add(1, SeqCst);
+    let number = {
+        let mut requests = shared.requests.lock().unwrap();
+        requests.push(payload.clone());
+        requests.len()
+    };
     if behaviour == Behaviour::Holding {
         behaviour = changes.wait_for(|it| *it != Behaviour::Holding).await.unwrap().clone();
     }
-    match behaviour {
-        Behaviour::Down => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
-        Behaviour::Flapping if number % 3 == 2 => {
-            return StatusCode::SERVICE_UNAVAILABLE.into_response();
+    let status = |code| StatusCode::from_u16(code).unwrap();
+    let answer = match behaviour {
+        Behaviour::Down => return status(503).into_response(),
+        Behaviour::Flapping if number % 3 == 0 => return status(503).into_response(),
+        Behaviour::Answering(code) => return status(code).into_response(),
+        Behaviour::RefusingOver(code, bytes) if payload.body.len() > bytes => {
+            return status(code).into_response();
         }
-        Behaviour::Redirecting(url) => {
-            return (StatusCode::TEMPORARY_REDIRECT, [(header::LOCATION, url)]).into_response();
+        Behaviour::Redirecting(code, url) if payload.uri.path() != "/moved" => {
+            return (status(code), [(header::LOCATION, url)]).into_response();
         }
-        Behaviour::Slow(milliseconds) => pause(milliseconds).await,
-        Behaviour::HangingAt(at) if at == summary(&event) => std::future::pending().await,
-        _ => {}
-    }
-    shared.accepted.lock().unwrap().push(Payload { event, headers });
-    StatusCode::OK.into_response()
+        Behaviour::Throttling(code, until) => {
+            return (status(code), [(header::RETRY_AFTER, until)]).into_response();
+        }
+        Behaviour::HangingAt(at) if at == summary(&payload.event) => std::future::pending().await,
+        Behaviour::Slow(milliseconds) => {
+            pause(milliseconds).await;
+            status(200).into_response()
+        }
+        Behaviour::Endless => {
+            let chunks = futures::stream::repeat(Ok::<_, Infallible>(&[0; 4096][..]));
+            Body::from_stream(chunks).into_response()
+        }
+        Behaviour::LosingAnswersAt(at) if at == summary(&payload.event) => {
+            status(503).into_response()
+        }
+        _ => status(200).into_response(),
+    };
+    shared.accepted.lock().unwrap().push(payload);
+    answer
 }

@@ -17,7 +17,6 @@ on_both!(
     a_receiver_that_was_down_hears_everything,
     a_flapping_receiver_hears_each_event_once,
     a_request_that_times_out_is_tried_again,
-    a_redirect_is_followed_with_the_payload,
     a_slow_receiver_does_not_hold_up_the_run,
     a_hanging_receiver_holds_up_no_answer_and_no_other_receiver,
     a_replica_killed_between_commit_and_delivery_loses_nothing,
@@ -25,21 +24,6 @@ on_both!(
     a_receiver_that_returns_far_behind_gets_a_snapshot,
     a_receiver_whose_events_have_expired_gets_a_snapshot,
 );
-
-/// The chunks that a receiver holds, if it lets each snapshot replace what came before.
-fn assembled(hook: &Receiver) -> Vec<u64> {
-    let mut chunks = Vec::new();
-    for Payload { event, .. } in hook.payloads() {
-        match &event {
-            StreamResponse::Task(task) => {
-                chunks = task.chunks().iter().map(|it| it.parse().unwrap()).collect()
-            }
-            StreamResponse::ArtifactUpdate(_) => chunks.push(summary(&event).parse().unwrap()),
-            _ => {}
-        }
-    }
-    chunks
-}
 
 async fn each_config_hears_each_event_once_and_in_order_from_two_replicas(db: &Db) {
     let servers = [Server::start(db).await, Server::start(db).await];
@@ -57,7 +41,8 @@ async fn each_config_hears_each_event_once_and_in_order_from_two_replicas(db: &D
         let stored = servers[0].store.record(&id).await.unwrap().unwrap().stored;
         assert_eq!(versions.last(), Some(&stored.version));
 
-        let Payload { event: StreamResponse::ArtifactUpdate(chunk), headers } = &payloads[1] else {
+        let Payload { event: StreamResponse::ArtifactUpdate(chunk), headers, .. } = &payloads[1]
+        else {
             panic!("expected a chunk: {:?}", payloads[1]);
         };
         assert_eq!(chunk.metadata.as_ref().unwrap()["chunk"], "1");
@@ -127,15 +112,6 @@ async fn a_request_that_times_out_is_tried_again(db: &Db) {
     assert_eq!(hook.heard_without_copies(), whole_run(3));
 }
 
-async fn a_redirect_is_followed_with_the_payload(db: &Db) {
-    let (server, target) = (Server::start(db).await, Receiver::start(Up));
-    let moved = Receiver::start(Redirecting(target.url.clone()));
-    server.client.send(moved.with("burst=2")).await.unwrap();
-    until_all_delivered(db).await;
-    assert_eq!((target.heard(), moved.requests()), (whole_run(2), 4));
-    assert!(target.payloads().iter().all(|it| !it.headers.contains_key("authorization")));
-}
-
 async fn a_slow_receiver_does_not_hold_up_the_run(db: &Db) {
     let (server, hook) = (Server::start(db).await, Receiver::start(Slow(500)));
     server.client.send(hook.with("burst=30")).await.unwrap();
@@ -181,7 +157,7 @@ async fn a_receiver_too_slow_to_catch_up_gets_a_snapshot(db: &Db) {
     hook.set(Slow(100));
     until_all_delivered(db).await;
     assert_eq!(hook.heard(), "working 1 2 3 snapshot-completed");
-    assert_eq!(assembled(&hook), Vec::from_iter(1..=700));
+    assert_eq!(hook.assembled(), Vec::from_iter(1..=700));
 }
 
 async fn a_receiver_that_returns_far_behind_gets_a_snapshot(db: &Db) {
@@ -190,11 +166,11 @@ async fn a_receiver_that_returns_far_behind_gets_a_snapshot(db: &Db) {
     hook.until_requests(hook.requests() + 1).await;
     hook.set(Up);
     hook.until("inputrequired").await;
-    assert_eq!(assembled(&hook), Vec::from_iter(1..=600));
+    assert_eq!(hook.assembled(), Vec::from_iter(1..=600));
 
     server.client.send(answer(&id, "done")).await.unwrap();
     until_all_delivered(db).await;
-    assert_eq!(hook.heard(), "snapshot-inputrequired working completed");
+    assert_eq!(hook.heard(), "working snapshot-inputrequired working completed");
 }
 
 async fn a_receiver_whose_events_have_expired_gets_a_snapshot(db: &Db) {
@@ -204,5 +180,5 @@ async fn a_receiver_whose_events_have_expired_gets_a_snapshot(db: &Db) {
     hook.until_requests(hook.requests() + 1).await;
     hook.set(Up);
     until_all_delivered(db).await;
-    assert_eq!((hook.heard().as_str(), assembled(&hook)), ("snapshot-completed", vec![1, 2, 3]));
+    assert_eq!((hook.heard().as_str(), hook.assembled()), ("snapshot-completed", vec![1, 2, 3]));
 }

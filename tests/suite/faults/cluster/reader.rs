@@ -41,9 +41,11 @@ impl<'a> Reader<'a> {
         match event {
             StreamResponse::Task(snapshot) => self.see_snapshot(snapshot),
             StreamResponse::StatusUpdate(update) => self.see_status(&update.status),
-            StreamResponse::ArtifactUpdate(update) => {
-                self.see_chunk(update.artifact.parts[0].as_text().unwrap())
-            }
+            StreamResponse::ArtifactUpdate(update) => update
+                .artifact
+                .parts
+                .iter()
+                .try_for_each(|part| self.see_chunk(part.as_text().unwrap())),
             StreamResponse::Message(message) => Err(format!("got {message:?}")),
         }
     }

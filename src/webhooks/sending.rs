@@ -1,0 +1,372 @@
+//! Sends the events of one claimed delivery, in order, until it has caught up or a request fails.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use a2a::TaskPushNotificationConfig;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use url::Url;
+
+use super::courier::Courier;
+use super::failure::{FailureKind, RequestFailure};
+use super::origin::OriginState;
+use super::payloads::{Form, Payloads, WebhookPayload};
+use super::request::WebhookRequest;
+use super::signing::url_hash;
+use super::slots::Slot;
+use crate::Error;
+use crate::db::queries::deliveries;
+use crate::engine::feed::hash;
+use crate::engine::follower::Follower;
+use crate::engine::metrics;
+use crate::model::delivery::{ClaimReport, DeliveryRow};
+use crate::model::log::Entry;
+use crate::model::offer::{Offer, OfferKind};
+use crate::model::push::receiver_of;
+use crate::model::reason::storable_error;
+use crate::model::row::TaskRow;
+
+/// For this long, a delivery makes request after request without giving up its slot, and without
+/// checking that its claim and its config still exist.
+const BURST: Duration = Duration::from_millis(25);
+
+/// After this many refusals in a row, each payload that is refused is skipped, until one is accepted.
+const REFUSALS_TO_SKIP: i64 = 3;
+
+/// A delivery while it is being sent.
+pub(super) struct Claim {
+    /// The row as it was claimed.
+    pub row: DeliveryRow,
+    /// How far the sending has come. Each renewal of the claim saves this.
+    pub report: Mutex<ClaimReport>,
+    /// From then on another replica may take over, so no request begins.
+    pub expires_at: Mutex<Instant>,
+}
+
+/// Why the sending of a delivery has stopped.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Stop {
+    CaughtUp,
+    /// It cannot go on for now, through no fault of its own.
+    Yielded {
+        pause_ms: i64,
+    },
+    /// The receiver may have asked for a pause.
+    Failed {
+        pause_ms: i64,
+    },
+    /// The receiver is gone, or no request can be made from the config.
+    Hopeless,
+    /// The ending is delivered.
+    Finished,
+    /// The claim is lost, or the config or the task was deleted.
+    Lost,
+}
+
+impl Stop {
+    pub const YIELDED: Self = Self::Yielded { pause_ms: 0 };
+}
+
+/// What ends one pass over the log.
+enum Break {
+    Stop(Stop),
+    Error(Error),
+    /// The events since the cursor must be read again, to be sent in another form.
+    Rewind,
+}
+
+impl From<Stop> for Break {
+    fn from(stop: Stop) -> Self {
+        Self::Stop(stop)
+    }
+}
+
+impl From<Error> for Break {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// What the database said when the claim was last checked.
+struct Checked {
+    config: Arc<TaskPushNotificationConfig>,
+    url: Url,
+    origin: Arc<OriginState>,
+    pause_ms: i64,
+    task_version: i64,
+    at: Instant,
+}
+
+pub(super) struct ClaimSender {
+    pub courier: Arc<Courier>,
+    pub claim: Arc<Claim>,
+}
+
+impl ClaimSender {
+    pub async fn run(self) -> Stop {
+        loop {
+            let Err(broken) = self.pass().await;
+            return match broken {
+                Break::Rewind => continue,
+                Break::Stop(stop) => stop,
+                Break::Error(Error::NotFound { .. }) => Stop::Lost,
+                Break::Error(error) if error.is_transient() || matches!(error, Error::Closed) => {
+                    Stop::YIELDED
+                }
+                Break::Error(error) => {
+                    self.note_failure(None, &RequestFailure::new(FailureKind::Other, &error));
+                    if matches!(error, Error::Invalid(_)) {
+                        Stop::Hopeless
+                    } else {
+                        Stop::Failed { pause_ms: 0 }
+                    }
+                }
+            };
+        }
+    }
+
+    async fn pass(&self) -> Result<Infallible, Break> {
+        let Self { courier, claim } = self;
+        let (mut checked, sent) = (self.check().await?, claim.report.lock().sent);
+        if courier.slots.is_full(&checked.origin) {
+            return Err(Stop::YIELDED.into());
+        }
+        // Wait for a slot before reading any event. An event can be a whole task, and thousands of
+        // deliveries can be waiting.
+        let mut slot = None;
+        if checked.task_version > sent.version {
+            slot = Some(self.slot(None, &mut checked).await?);
+        }
+        let (task, follower) = courier.store.row_and_follower(&claim.row.task_id).await?;
+        let status_only = courier.status_only(&claim.row).unwrap_or(true);
+        let mut payloads = Payloads::new(follower.from(sent), status_only, claim.row.tries > 0);
+        loop {
+            let Some(Entry { mut position, event }) = payloads.next_entry().await? else {
+                slot = None;
+                claim.report.lock().has_caught_up = true;
+                self.until_more(&payloads.follower).await?;
+                continue;
+            };
+            let mut is_ending = false;
+            if let Some(event) = event {
+                let held = self.slot(slot.take(), &mut checked).await?;
+                let offer = claim.report.lock().offer;
+                let payload =
+                    payloads.starting_with(event, position, offer, checked.task_version).await?;
+                (position, is_ending) = (payload.position, payload.is_ending(&task));
+                let started = Instant::now();
+                self.send(payload, &task, &checked, &held).await?;
+                payloads.pace.note_send(started.elapsed());
+                slot = Some(held).filter(|it| it.taken_at.elapsed() <= BURST);
+            }
+            claim.report.lock().advance(position);
+            if is_ending {
+                return Err(Stop::Finished.into());
+            } else if !courier.is_replica() && position.version >= task.version {
+                return Err(Stop::CaughtUp.into());
+            }
+        }
+    }
+
+    /// Gives a slot for the config's origin, and makes sure that `checked` is recent.
+    async fn slot(&self, mut held: Option<Slot>, checked: &mut Checked) -> Result<Slot, Break> {
+        loop {
+            self.stop_if_paused(checked)?;
+            let slot = match held.take().filter(|it| it.origin.hash == checked.origin.hash) {
+                Some(slot) => slot,
+                None => self.courier.slots.acquire(&checked.origin).await,
+            };
+            if checked.at.elapsed() > BURST {
+                *checked = self.check().await?;
+            }
+            // The config may have been given another URL.
+            if slot.origin.hash == checked.origin.hash {
+                return Ok(slot);
+            }
+        }
+    }
+
+    fn stop_if_paused(&self, checked: &Checked) -> Result<(), Stop> {
+        let pause_ms = checked.pause_ms.max(checked.origin.pause_left().as_millis() as i64);
+        if pause_ms == 0 {
+            return Ok(());
+        }
+        let last_error = &mut self.claim.report.lock().trouble.last_error;
+        last_error
+            .get_or_insert_with(|| "its origin has asked for a pause, with Retry-After".to_owned());
+        Err(Stop::Yielded { pause_ms })
+    }
+
+    /// `Ok` means that the delivery moves past the payload: it was accepted, or is skipped.
+    async fn send(
+        &self,
+        mut payload: WebhookPayload,
+        task: &TaskRow,
+        checked: &Checked,
+        slot: &Slot,
+    ) -> Result<(), Break> {
+        let (version, mut is_cut_down) = (payload.position.version, false);
+        while let Err(failure) = self.request(&payload, task, checked, slot).await? {
+            if failure.kind == FailureKind::Refused && payload.form != Form::Single {
+                self.claim.report.lock().offer = Some(Offer { kind: OfferKind::Singly, version });
+                return Err(Break::Rewind);
+            }
+            self.note_failure(Some(&checked.url), &failure);
+            let skips = failure.kind == FailureKind::Refused && self.count_refusal();
+            match payload.cut_down(task) {
+                Some(less) if skips => (payload, is_cut_down) = (less, true),
+                None if skips && !payload.is_ending(task) => {
+                    self.note_skip(version);
+                    return Ok(());
+                }
+                // Boxed, so that the many deliveries that never get here do not carry its memory.
+                _ => {
+                    return Err(Box::pin(self.stop_after(
+                        failure,
+                        checked,
+                        payload.is_ending(task),
+                    ))
+                    .await);
+                }
+            }
+        }
+        if is_cut_down {
+            self.note_skip(version);
+        }
+        self.claim.report.lock().note_success();
+        Ok(())
+    }
+
+    /// Makes one request, unless the delivery must stop first.
+    async fn request(
+        &self,
+        payload: &WebhookPayload,
+        task: &TaskRow,
+        checked: &Checked,
+        slot: &Slot,
+    ) -> Result<Result<(), RequestFailure>, Break> {
+        let Self { courier, claim } = self;
+        let request =
+            WebhookRequest::new(task, checked.config.clone(), &payload.event, payload.position)?;
+        self.stop_if_paused(checked)?;
+        if Instant::now() >= *claim.expires_at.lock() {
+            return Err(Stop::YIELDED.into());
+        }
+        // Noted first, since a shutdown may cut the request at any point.
+        let (version, is_snapshot) = (payload.position.version, payload.form == Form::Snapshot);
+        let earlier = claim.report.lock().offer;
+        claim.report.lock().offer = Some(Offer::after_sending(earlier, version, is_snapshot));
+        let result =
+            courier.slots.run(slot, Box::pin(courier.sender.send(&checked.url, request))).await;
+        metrics::webhook_request(
+            &claim.row.agent,
+            result.as_ref().map_or_else(RequestFailure::outcome, |()| "delivered"),
+        );
+        Ok(result)
+    }
+
+    /// Returns whether the receiver has refused often enough for the payload to be skipped.
+    fn count_refusal(&self) -> bool {
+        let refusals = &mut self.claim.report.lock().trouble.refusals;
+        *refusals += i64::from(self.courier.is_replica());
+        self.courier.is_replica() && *refusals >= REFUSALS_TO_SKIP
+    }
+
+    fn note_skip(&self, version: i64) {
+        let DeliveryRow { task_id, config_id, agent, .. } = &self.claim.row;
+        self.claim.report.lock().trouble.skipped += 1;
+        metrics::webhook_skip(agent);
+        tracing::warn!(
+            task_id,
+            config_id,
+            version,
+            "a webhook's receiver keeps refusing a payload; skipping it"
+        );
+    }
+
+    /// A failure that only repeats the last one is not logged again.
+    fn note_failure(&self, url: Option<&Url>, failure: &RequestFailure) {
+        let (DeliveryRow { task_id, config_id, .. }, error) =
+            (&self.claim.row, storable_error(&failure.text));
+        let is_new = {
+            let trouble = &mut self.claim.report.lock().trouble;
+            trouble.last_status = failure.status.map(i64::from);
+            trouble.last_error.replace(error.clone()).as_ref() != Some(&error)
+        };
+        if is_new {
+            let origin = url.map(|url| url.origin().ascii_serialization());
+            tracing::warn!(task_id, config_id, origin, error, "a webhook failed");
+        }
+    }
+
+    async fn stop_after(
+        &self,
+        failure: RequestFailure,
+        checked: &Checked,
+        is_ending: bool,
+    ) -> Break {
+        // A request that was cut for another's sake is no reason to fail a task.
+        if self.courier.fails_tasks() && !is_ending && failure.kind != FailureKind::Cut {
+            // The client may have deleted the config during the request.
+            if let Err(broken) = self.check().await {
+                return broken;
+            }
+            self.courier.fail_task(&self.claim.row.task_id).await;
+        }
+        Break::Stop(match failure.kind {
+            FailureKind::Gone if self.courier.is_replica() => {
+                self.claim.report.lock().trouble.gone_url = Some(url_hash(&checked.config.url));
+                Stop::Hopeless
+            }
+            FailureKind::Blocked { for_good: true } => Stop::Hopeless,
+            FailureKind::Throttled(pause) => Stop::Failed { pause_ms: pause.as_millis() as i64 },
+            _ => Stop::Failed { pause_ms: 0 },
+        })
+    }
+
+    /// Stops the delivery if its claim is lost, its config is deleted or its receiver is gone.
+    async fn check(&self) -> Result<Checked, Break> {
+        let Self { courier, claim } = self;
+        loop {
+            let asked_about = claim.report.lock().origin;
+            let claimed = deliveries::claimed(courier.store.db(), &claim.row, asked_about).await?;
+            let claimed = claimed.ok_or(Stop::Lost)?;
+            let config = courier.store.shared.vault.open(&claim.row.task_id, &claimed.config)?;
+            let url = receiver_of(&config)?;
+            let origin = courier.slots.origin(hash(&url.origin().ascii_serialization()) as i64);
+            let mut report = claim.report.lock();
+            report.origin = origin.hash;
+            report.trouble.gone_url.take_if(|gone| *gone != url_hash(&config.url));
+            if report.trouble.gone_url.is_some() {
+                return Err(Stop::Hopeless.into());
+            }
+            // The first check learns the origin from the config, so it may take two.
+            if origin.hash == asked_about || !claimed.has_any_pause {
+                let (pause_ms, task_version) = (claimed.pause_ms, claimed.task_version);
+                return Ok(Checked {
+                    config: config.into(),
+                    url,
+                    origin,
+                    pause_ms,
+                    task_version,
+                    at: Instant::now(),
+                });
+            }
+        }
+    }
+
+    /// Waits for the task's next event, if its turn is open. Chunks do not mark a delivery as due, so
+    /// they go out promptly only because the claim is kept meanwhile.
+    async fn until_more(&self, follower: &Follower) -> Result<(), Stop> {
+        if !self.courier.is_replica() || !follower.is_leased() {
+            return Err(Stop::CaughtUp);
+        }
+        tokio::select! {
+            biased;
+            () = follower.arrival() => Ok(()),
+            () = self.courier.closing.cancelled() => Err(Stop::CaughtUp),
+        }
+    }
+}
