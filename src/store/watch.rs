@@ -112,7 +112,7 @@ impl SqlTaskStore {
     }
 
     /// The task's row, and a follower from there that bridges a gap with a snapshot.
-    pub(crate) async fn row_and_follower(&self, id: &str) -> Result<(TaskRow, Follower)> {
+    async fn row_and_follower(&self, id: &str) -> Result<(TaskRow, Follower)> {
         if !is_key(id) {
             return Err(Error::not_found(id));
         }

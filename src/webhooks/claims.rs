@@ -161,7 +161,7 @@ impl Claims {
 
     fn start(&mut self, row: DeliveryRow, expires_at: Instant) {
         let (key, report) = (key(&row), ClaimReport::new(&row).into());
-        let claim = Arc::new(Claim { row, report, expires_at: expires_at.into() });
+        let claim = Arc::new(Claim { row: row.into(), report, expires_at: expires_at.into() });
         self.held.insert(key.clone(), HeldClaim { claim: claim.clone(), stop: None });
         self.sending.spawn(key, ClaimSender { courier: self.courier.clone(), claim }.run());
     }

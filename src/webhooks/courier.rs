@@ -6,6 +6,7 @@ use std::time::Duration;
 use a2a_server::HttpPushSenderConfig;
 use tokio_util::sync::CancellationToken;
 
+use super::checker::Checker;
 use super::options::WebhookOptions;
 use super::sender::Sender;
 use super::slots::Slots;
@@ -36,6 +37,7 @@ pub(crate) struct Courier {
     pub(super) options: WebhookOptions,
     pub(super) slots: Slots,
     pub(super) sender: Sender,
+    pub(super) checker: Checker,
     /// Cancelled at shutdown. From then on, a delivery that has caught up does not wait for more.
     pub(super) closing: CancellationToken,
     sent_by: SentBy,
@@ -51,7 +53,8 @@ impl Courier {
     ) -> Self {
         let (sender, slots) = (Sender::new(config, &options), Slots::new(&options));
         let (closing, fail_on_error) = (CancellationToken::new(), config.fail_on_error);
-        Self { store, options, slots, sender, closing, sent_by, fail_on_error }
+        let checker = Checker::start(store.db().clone());
+        Self { store, options, slots, sender, checker, closing, sent_by, fail_on_error }
     }
 
     pub(super) fn is_replica(&self) -> bool {

@@ -16,6 +16,7 @@
 //!
 //! sending     sends the events of one claimed delivery
 //! courier     what all deliveries are sent with
+//! checker     asks whether claims still stand, many in one statement
 //! payloads    which events a receiver gets, and when it gets a snapshot instead
 //! merge       joins chunks into one event
 //! slots       limits the requests in flight
@@ -32,6 +33,7 @@
 #[cfg(feature = "cli")]
 mod announce;
 mod backlog;
+mod checker;
 mod claims;
 mod courier;
 mod deliver;

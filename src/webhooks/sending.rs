@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use url::Url;
 
+use super::checker::Unchecked;
 use super::courier::Courier;
 use super::failure::{FailureKind, RequestFailure};
 use super::origin::OriginState;
@@ -17,9 +18,9 @@ use super::request::WebhookRequest;
 use super::signing::url_hash;
 use super::slots::Slot;
 use crate::Error;
-use crate::db::queries::deliveries;
+use crate::db::queries::deliveries::Claimed;
 use crate::engine::feed::hash;
-use crate::engine::follower::Follower;
+use crate::engine::follower::{Follower, OnGap};
 use crate::engine::metrics;
 use crate::model::delivery::{ClaimReport, DeliveryRow};
 use crate::model::log::Entry;
@@ -38,7 +39,7 @@ const REFUSALS_TO_SKIP: i64 = 3;
 /// A delivery while it is being sent.
 pub(super) struct Claim {
     /// The row as it was claimed.
-    pub row: DeliveryRow,
+    pub row: Arc<DeliveryRow>,
     /// How far the sending has come. Each renewal of the claim saves this.
     pub report: Mutex<ClaimReport>,
     /// From then on another replica may take over, so no request begins.
@@ -95,7 +96,7 @@ struct Checked {
     url: Url,
     origin: Arc<OriginState>,
     pause_ms: i64,
-    task_version: i64,
+    task: TaskRow,
     at: Instant,
 }
 
@@ -136,12 +137,14 @@ impl ClaimSender {
         // Wait for a slot before reading any event. An event can be a whole task, and thousands of
         // deliveries can be waiting.
         let mut slot = None;
-        if checked.task_version > sent.version {
+        if checked.task.version > sent.version {
             slot = Some(self.slot(None, &mut checked).await?);
         }
-        let (task, follower) = courier.store.row_and_follower(&claim.row.task_id).await?;
+        let (store, last_version) = (&courier.store, checked.task.version);
+        let watcher = store.shared.feed.watch_events(&claim.row.task_id);
+        let follower = store.follower(watcher, &checked.task, OnGap::Snapshot).from(sent);
         let status_only = courier.status_only(&claim.row).unwrap_or(true);
-        let mut payloads = Payloads::new(follower.from(sent), status_only, claim.row.tries > 0);
+        let mut payloads = Payloads::new(follower, status_only, claim.row.tries > 0);
         loop {
             let Some(Entry { mut position, event }) = payloads.next_entry().await? else {
                 slot = None;
@@ -154,17 +157,17 @@ impl ClaimSender {
                 let held = self.slot(slot.take(), &mut checked).await?;
                 let offer = claim.report.lock().offer;
                 let payload =
-                    payloads.starting_with(event, position, offer, checked.task_version).await?;
-                (position, is_ending) = (payload.position, payload.is_ending(&task));
+                    payloads.starting_with(event, position, offer, checked.task.version).await?;
+                (position, is_ending) = (payload.position, payload.is_ending(&checked.task));
                 let started = Instant::now();
-                self.send(payload, &task, &checked, &held).await?;
+                self.send(payload, &checked, &held).await?;
                 payloads.pace.note_send(started.elapsed());
                 slot = Some(held).filter(|it| it.taken_at.elapsed() <= BURST);
             }
             claim.report.lock().advance(position);
             if is_ending {
                 return Err(Stop::Finished.into());
-            } else if !courier.is_replica() && position.version >= task.version {
+            } else if !courier.is_replica() && position.version >= last_version {
                 return Err(Stop::CaughtUp.into());
             }
         }
@@ -203,12 +206,11 @@ impl ClaimSender {
     async fn send(
         &self,
         mut payload: WebhookPayload,
-        task: &TaskRow,
         checked: &Checked,
         slot: &Slot,
     ) -> Result<(), Break> {
-        let (version, mut is_cut_down) = (payload.position.version, false);
-        while let Err(failure) = self.request(&payload, task, checked, slot).await? {
+        let (task, version, mut is_cut_down) = (&checked.task, payload.position.version, false);
+        while let Err(failure) = self.request(&payload, checked, slot).await? {
             if failure.kind == FailureKind::Refused && payload.form != Form::Single {
                 self.claim.report.lock().offer = Some(Offer { kind: OfferKind::Singly, version });
                 return Err(Break::Rewind);
@@ -243,13 +245,16 @@ impl ClaimSender {
     async fn request(
         &self,
         payload: &WebhookPayload,
-        task: &TaskRow,
         checked: &Checked,
         slot: &Slot,
     ) -> Result<Result<(), RequestFailure>, Break> {
         let Self { courier, claim } = self;
-        let request =
-            WebhookRequest::new(task, checked.config.clone(), &payload.event, payload.position)?;
+        let request = WebhookRequest::new(
+            &checked.task,
+            checked.config.clone(),
+            &payload.event,
+            payload.position,
+        )?;
         self.stop_if_paused(checked)?;
         if Instant::now() >= *claim.expires_at.lock() {
             return Err(Stop::YIELDED.into());
@@ -275,7 +280,7 @@ impl ClaimSender {
     }
 
     fn note_skip(&self, version: i64) {
-        let DeliveryRow { task_id, config_id, agent, .. } = &self.claim.row;
+        let DeliveryRow { task_id, config_id, agent, .. } = &*self.claim.row;
         self.claim.report.lock().trouble.skipped += 1;
         metrics::webhook_skip(agent);
         tracing::warn!(
@@ -289,7 +294,7 @@ impl ClaimSender {
     /// A failure that only repeats the last one is not logged again.
     fn note_failure(&self, url: Option<&Url>, failure: &RequestFailure) {
         let (DeliveryRow { task_id, config_id, .. }, error) =
-            (&self.claim.row, storable_error(&failure.text));
+            (&*self.claim.row, storable_error(&failure.text));
         let is_new = {
             let trouble = &mut self.claim.report.lock().trouble;
             trouble.last_status = failure.status.map(i64::from);
@@ -331,9 +336,10 @@ impl ClaimSender {
         let Self { courier, claim } = self;
         loop {
             let asked_about = claim.report.lock().origin;
-            let claimed = deliveries::claimed(courier.store.db(), &claim.row, asked_about).await?;
-            let claimed = claimed.ok_or(Stop::Lost)?;
-            let config = courier.store.shared.vault.open(&claim.row.task_id, &claimed.config)?;
+            let answer = courier.checker.check(claim.row.clone(), asked_about).await;
+            let claimed = answer.map_err(|Unchecked| Stop::YIELDED)?.ok_or(Stop::Lost)?;
+            let Claimed { task, config, pause_ms, has_any_pause } = claimed?;
+            let config = courier.store.shared.vault.open(&task.id, &config)?;
             let url = receiver_of(&config)?;
             let origin = courier.slots.origin(hash(&url.origin().ascii_serialization()) as i64);
             let mut report = claim.report.lock();
@@ -343,14 +349,13 @@ impl ClaimSender {
                 return Err(Stop::Hopeless.into());
             }
             // The first check learns the origin from the config, so it may take two.
-            if origin.hash == asked_about || !claimed.has_any_pause {
-                let (pause_ms, task_version) = (claimed.pause_ms, claimed.task_version);
+            if origin.hash == asked_about || !has_any_pause {
                 return Ok(Checked {
                     config: config.into(),
                     url,
                     origin,
                     pause_ms,
-                    task_version,
+                    task,
                     at: Instant::now(),
                 });
             }

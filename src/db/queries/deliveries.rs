@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::scope::{self, is_among};
+use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -12,6 +15,7 @@ use crate::model::delivery::{DeliveryRow, DeliveryTrouble, StoredDelivery};
 use crate::model::log::Position;
 use crate::model::offer::{Offer, OfferKind};
 use crate::model::push::PushRow;
+use crate::model::row::TaskRow;
 use crate::model::scope::{Among, Scope};
 
 list_statements!(OF_TASKS, OWED, LOCK, PUT, REMOVE, DUE, CLAIMED, LIFT_PAUSES, BACKLOG);
@@ -203,20 +207,26 @@ pub(crate) async fn due(
 static CLAIMED: Statement = Statement::new(|dialect| {
     let paused = "FROM a2a_outbox WHERE paused_until_ms IS NOT NULL";
     format!(
-        "SELECT t.version, p.key_id, p.config, \
-         (SELECT max(paused_until_ms) {paused} AND origin = $4) - {}, (SELECT min(origin) {paused}) \
-         FROM a2a_outbox d {} {} \
-         WHERE d.task_id = $1 AND d.config_id = $2 AND d.claim = $3 AND p.config_id = $2 \
-         ORDER BY p.position",
+        "SELECT w.number, p.key_id, p.config, \
+         (SELECT max(paused_until_ms) {paused} AND origin = w.origin) - {}, \
+         (SELECT min(origin) {paused}), {} FROM {} {} {} {} \
+         WHERE d.claim = w.claim AND p.config_id = w.config_id ORDER BY p.position",
         dialect.now_ms(),
-        dialect.join("a2a_tasks", "t", "id = d.task_id"),
-        dialect.join("a2a_push_configs", "p", "task_id = d.task_id"),
+        row_columns(dialect),
+        dialect.records("$1", &format!("number bigint, {KEY}, claim bigint, origin bigint")),
+        dialect.join(
+            "a2a_outbox",
+            "d",
+            &format!("task_id = w.task_id AND {}config_id = w.config_id", dialect.pick("d.", ""))
+        ),
+        dialect.join("a2a_tasks", "t", "id = w.task_id"),
+        dialect.join("a2a_push_configs", "p", "task_id = w.task_id"),
     )
 });
 
 /// What the holder of a claim must know before it makes a request.
 pub(crate) struct Claimed {
-    pub task_version: i64,
+    pub task: TaskRow,
     pub config: PushRow,
     /// For how much longer the origin that was asked about is paused, or zero.
     pub pause_ms: i64,
@@ -224,24 +234,31 @@ pub(crate) struct Claimed {
     pub has_any_pause: bool,
 }
 
-/// `None` once the config is gone, or the row's claim is lost.
+/// Answers for each claimed row, and an origin to ask about. An answer is `None` once the config is gone
+/// or the claim is lost. A damaged task is an error in its own place, and fails no other.
 pub(crate) async fn claimed(
     mut db: impl Fetch,
-    row: &DeliveryRow,
-    origin: i64,
-) -> Result<Option<Claimed>> {
-    let claim = Arg::Int(row.claim.unwrap_or_default());
-    let args = [Arg::Text(&row.task_id), Arg::Text(&row.config_id), claim, Arg::Int(origin)];
-    let decode = |found: &Row| {
+    claims: &[(&DeliveryRow, i64)],
+) -> Result<Vec<Option<Result<Claimed>>>> {
+    let asked = Vec::from_iter(claims.iter().enumerate().map(|(number, (row, origin))| {
+        let DeliveryRow { task_id, config_id, claim, .. } = row;
+        json!({"number": number, "task_id": task_id, "config_id": config_id, "claim": claim, "origin": origin})
+    }));
+    let decode = |found: &Row, row: &DeliveryRow| {
         let (key_id, config) = (found.optional_string(1)?, found.string(2)?);
         Ok(Claimed {
-            task_version: found.int(0)?,
+            task: decode_row(found, 5)?,
             config: PushRow { config_id: row.config_id.clone(), key_id, config },
             pause_ms: found.optional_int(3)?.unwrap_or(0).max(0),
             has_any_pause: found.optional_int(4)?.is_some(),
         })
     };
-    db.fetch(CLAIMED.sql(), &args).await?.first().map(decode).transpose()
+    let mut answers = Vec::from_iter(claims.iter().map(|_| None));
+    for found in db.fetch(CLAIMED.sql(), &[Arg::Text(&to_json(&asked)?)]).await? {
+        let number = found.int(0)? as usize;
+        answers[number].get_or_insert_with(|| decode(&found, claims[number].0));
+    }
+    Ok(answers)
 }
 
 static LIFT_PAUSES: Statement = Statement::new(|dialect| {
