@@ -187,6 +187,7 @@ DECLARE
     side jsonb;
     task text COLLATE "C";
     edit jsonb;
+    wakes jsonb[];
     job a2a_jobs;
     entries bigint;
 BEGIN
@@ -327,20 +328,8 @@ BEGIN
             DELETE FROM a2a_outbox WHERE task_id = task
                 AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = task);
         END IF;
-        IF edit ->> 'agent' IS NOT NULL THEN
-            INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id)
-            SELECT task, config_id, edit ->> 'agent',
-                (edit -> 'version')::bigint, (edit -> 'write_id')::bigint
-            FROM a2a_push_configs WHERE task_id = task ON CONFLICT DO NOTHING;
-        END IF;
-        -- A receiver that is gone is looked at again only when a config changes, since its URL may have.
-        -- A finished delivery starts again only for a task that is open again.
-        IF edit -> 'wake' THEN
-            UPDATE a2a_outbox SET agent = coalesce(edit ->> 'agent', agent),
-                due_ms = coalesce(due_ms, now_ms), owed_since_ms = coalesce(owed_since_ms, now_ms),
-                tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END, is_finished = 0
-            WHERE task_id = task AND (gone_url IS NULL OR (edit -> 'prune')::boolean)
-                AND (is_finished = 0 OR edit ->> 'agent' IS NOT NULL);
+        IF (edit -> 'wake')::boolean AND NOT side ? 'restored' THEN
+            wakes := wakes || (edit || jsonb_build_object('id', task));
         END IF;
 
         -- An import brings these rows whole.
@@ -369,6 +358,23 @@ BEGIN
             END IF;
         END IF;
     END LOOP;
+
+    IF wakes IS NOT NULL THEN
+        INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id)
+        SELECT p.task_id, p.config_id, w.agent, w.version, w.write_id
+        FROM jsonb_to_recordset(to_jsonb(wakes)) w (id text, agent text, version bigint, write_id bigint)
+        JOIN a2a_push_configs p ON p.task_id BETWEEN w.id AND w.id
+        WHERE w.agent IS NOT NULL ON CONFLICT DO NOTHING;
+
+        -- A receiver that is gone is looked at again only when a config changes, since its URL may have.
+        -- A finished delivery starts again only for a task that is open again.
+        UPDATE a2a_outbox d SET agent = coalesce(w.agent, d.agent),
+            due_ms = coalesce(due_ms, now_ms), owed_since_ms = coalesce(owed_since_ms, now_ms),
+            tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END, is_finished = 0
+        FROM jsonb_to_recordset(to_jsonb(wakes)) w (id text, agent text, prune boolean)
+        WHERE d.task_id BETWEEN w.id AND w.id
+            AND (gone_url IS NULL OR w.prune) AND (is_finished = 0 OR w.agent IS NOT NULL);
+    END IF;
 
     -- A receipt's key may be another transaction's, so these come last and in key order.
     FOR task, edit IN
