@@ -57,6 +57,9 @@ pub(crate) struct Feed {
     /// Counts this process's commits. A poll notes the count when it starts, so that its result is
     /// dropped if a commit has given a newer hint meanwhile.
     commits: AtomicU64,
+    /// The revisions that this process is committing now. A poll can see one before its commit has
+    /// returned, and its hint would send watchers to the database for events that are about to come.
+    committing: Mutex<HashSet<i64>>,
     /// The hashes that the next notification will hold.
     to_notify: Mutex<HashSet<u64>>,
     has_news: Notify,
@@ -74,6 +77,12 @@ pub(crate) struct Watcher {
     mailbox: Arc<Mailbox>,
 }
 
+/// While it lives, polls give no hint of its revisions.
+pub(crate) struct Committing {
+    feed: Arc<Feed>,
+    revisions: Vec<i64>,
+}
+
 impl Feed {
     /// Its background tasks start only when they are first needed.
     pub fn new(db: Arc<Database>, poll_interval: Duration) -> Arc<Self> {
@@ -83,6 +92,7 @@ impl Feed {
             name: format!("{:x}", random_id()),
             watched: Mutex::default(),
             commits: AtomicU64::new(0),
+            committing: Mutex::default(),
             to_notify: Mutex::default(),
             has_news: Notify::new(),
             alerts: OnceLock::new(),
@@ -113,6 +123,12 @@ impl Feed {
         let (key, mailbox) = ((hash(id), id.to_owned()), Arc::new(Mailbox::new(wants_events)));
         self.watched.lock().entry(key.clone()).or_default().push(mailbox.clone());
         Watcher { feed: self.clone(), key, mailbox }
+    }
+
+    /// Call it before a commit, and keep the result until [`Self::changed`] has reported that commit.
+    pub fn committing(self: &Arc<Self>, revisions: Vec<i64>) -> Committing {
+        self.committing.lock().extend(&revisions);
+        Committing { feed: self.clone(), revisions }
     }
 
     /// Reports a commit of this process. `row` is `None` after a delete. Other processes are notified
@@ -175,7 +191,10 @@ impl Feed {
         match tasks::revisions(&self.db, &ids).await {
             Ok(revisions) => {
                 for id in &ids {
-                    self.publish(id, revisions.get(id).copied(), as_of, None);
+                    let hint = revisions.get(id).copied();
+                    if !hint.is_some_and(|it| self.committing.lock().contains(&it.revision)) {
+                        self.publish(id, hint, as_of, None);
+                    }
                 }
             }
             Err(error) => tracing::warn!(%error, "could not check the watched tasks"),
@@ -246,6 +265,13 @@ impl Feed {
             }
             tokio::time::sleep(NOTIFICATION_GAP).await;
         }
+    }
+}
+
+impl Drop for Committing {
+    fn drop(&mut self) {
+        let mut committing = self.feed.committing.lock();
+        self.revisions.iter().for_each(|revision| _ = committing.remove(revision));
     }
 }
 

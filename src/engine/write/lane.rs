@@ -126,6 +126,8 @@ impl Lane {
             true => SECOND_LOCK_WAIT,
             false => (4 * self.last_commit_took).clamp(*LOCK_WAITS.start(), *LOCK_WAITS.end()),
         };
+        let rows = writes.iter().filter_map(|queued| queued.mutation()?.after());
+        let _committing = self.shared.feed.committing(rows.map(|row| row.revision).collect());
         match batch::commit(db, &mut writes, self.rules, &self.attempt_timeout, lock_wait).await {
             Ok(evicted) => {
                 self.last_commit_took = started.elapsed();
