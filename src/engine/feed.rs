@@ -43,6 +43,16 @@ pub(crate) struct DeliveryAlert {
     /// The agent whose replicas send them.
     pub agent: Arc<str>,
     pub task_id: String,
+    /// For the one outbox that takes it.
+    pub head_start: Arc<Mutex<Option<HeadStart>>>,
+}
+
+/// A watcher made at the commit that registered a webhook. Claiming its delivery takes a while, and the
+/// events of that time would otherwise have to be read back from the database.
+pub(crate) struct HeadStart {
+    pub watcher: Watcher,
+    /// The task as that commit left it.
+    pub row: TaskRow,
 }
 
 /// The hash of a task's id, and the id. The hash comes first, since a notification gives only that.
@@ -152,10 +162,19 @@ impl Feed {
         self.alerts.get_or_init(|| broadcast::Sender::new(WAITING_ALERTS)).subscribe()
     }
 
-    pub fn alert_outbox(&self, agent: &Arc<str>, task_id: &str) {
+    /// With `watch_from`, the alert has a head start from that row.
+    pub fn alert_outbox(
+        self: &Arc<Self>,
+        agent: &Arc<str>,
+        task_id: &str,
+        watch_from: Option<&TaskRow>,
+    ) {
         if let Some(alerts) = self.alerts.get() {
-            let _ =
-                alerts.send(DeliveryAlert { agent: agent.clone(), task_id: task_id.to_owned() });
+            let head_start = watch_from
+                .map(|row| HeadStart { watcher: self.watch_events(task_id), row: row.clone() });
+            let (agent, task_id, head_start) =
+                (agent.clone(), task_id.to_owned(), Arc::new(head_start.into()));
+            let _ = alerts.send(DeliveryAlert { agent, task_id, head_start });
         }
     }
 

@@ -52,14 +52,7 @@ pub(crate) fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String> {
     serde_json::to_string(value).map_err(not_json)
 }
 
-/// The same bytes for equal values, though their maps may iterate in any order.
-pub(crate) fn to_sorted_json<T: Serialize>(value: &T) -> Result<String> {
-    let mut value = serde_json::to_value(value).map_err(not_json)?;
-    value.sort_all_objects();
-    to_json(&value)
-}
-
-fn not_json(cause: serde_json::Error) -> Error {
+pub(super) fn not_json(cause: serde_json::Error) -> Error {
     Error::Invalid(format!("it cannot be written as JSON: {cause}"))
 }
 

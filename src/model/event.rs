@@ -2,20 +2,23 @@
 
 use a2a::{StreamResponse, TaskStatus, TaskStatusUpdateEvent};
 
+use super::body::{not_json, to_json};
+use crate::error::Result;
+
 /// The key in a webhook payload's `metadata` that holds the task's version, as a number.
 ///
 /// A delivery can be repeated. [The manual](crate::manual::webhooks) says how a receiver drops a copy.
 pub const VERSION_KEY: &str = "a2a-sql-store/version";
 
-pub(crate) fn with_version(mut event: StreamResponse, version: i64) -> StreamResponse {
-    let metadata = match &mut event {
-        StreamResponse::Task(task) => &mut task.metadata,
-        StreamResponse::StatusUpdate(update) => &mut update.metadata,
-        StreamResponse::ArtifactUpdate(update) => &mut update.metadata,
-        StreamResponse::Message(message) => &mut message.metadata,
-    };
-    metadata.get_or_insert_default().insert(VERSION_KEY.to_owned(), version.into());
-    event
+/// A webhook's body. Equal events give the same bytes, though their maps may iterate in any order.
+pub(crate) fn webhook_body(event: &StreamResponse, version: i64) -> Result<String> {
+    let mut json = serde_json::to_value(event).map_err(not_json)?;
+    // The event is the only field of its wrapper.
+    for inner in json.as_object_mut().into_iter().flat_map(|wrapper| wrapper.values_mut()) {
+        inner["metadata"][VERSION_KEY] = version.into();
+    }
+    json.sort_all_objects();
+    to_json(&json)
 }
 
 /// A terminal state ends a stream, and so does a bare message, which is a whole answer.

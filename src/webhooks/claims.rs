@@ -17,6 +17,7 @@ use super::courier::Courier;
 use super::sending::{Claim, ClaimSender, Stop};
 use crate::Result;
 use crate::engine::clock::random_id;
+use crate::engine::feed::HeadStart;
 use crate::model::delivery::{ClaimReport, DeliveryRow, Next, StoredDelivery};
 
 /// A claim expires after one period, unless it is renewed.
@@ -46,13 +47,15 @@ pub(super) struct Claims {
     /// those whose rows were locked at the last try.
     unsaved: BTreeSet<DeliveryKey>,
     pub next_renewal: Instant,
+    /// By task. Those that the next exchange does not use are dropped.
+    pub head_starts: HashMap<String, HeadStart>,
 }
 
 impl Claims {
     pub fn new(courier: Arc<Courier>) -> Self {
         let next_renewal = Instant::now() + courier.claim_period() / RENEWALS_PER_PERIOD;
-        let (held, sending, unsaved) = Default::default();
-        Self { courier, held, sending, unsaved, next_renewal }
+        let (held, sending, unsaved, head_starts) = Default::default();
+        Self { courier, held, sending, unsaved, next_renewal, head_starts }
     }
 
     pub fn len(&self) -> usize {
@@ -96,6 +99,7 @@ impl Claims {
         }
         let (started, period) = (Instant::now(), self.courier.claim_period());
         let period_ms = period.as_millis() as i64;
+        let mut head_starts = std::mem::take(&mut self.head_starts);
         let renews = started >= self.next_renewal;
         let mut to_save = self.unsaved.clone();
         if renews {
@@ -149,7 +153,10 @@ impl Claims {
                 }
             }
         }
-        claimed.into_iter().for_each(|(row, expires_at)| self.start(row, expires_at));
+        for (row, expires_at) in claimed {
+            let head_start = head_starts.remove(&row.task_id);
+            self.start(row, expires_at, head_start);
+        }
         for DeliveryRow { task_id, config_id, tries, .. } in given_up {
             tracing::warn!(task_id, config_id, tries, "a webhook's delivery is given up");
         }
@@ -159,11 +166,12 @@ impl Claims {
         Ok(locked.into_iter().map(|stored| stored.row.task_id).collect())
     }
 
-    fn start(&mut self, row: DeliveryRow, expires_at: Instant) {
+    fn start(&mut self, row: DeliveryRow, expires_at: Instant, head_start: Option<HeadStart>) {
         let (key, report) = (key(&row), ClaimReport::new(&row).into());
         let claim = Arc::new(Claim { row: row.into(), report, expires_at: expires_at.into() });
         self.held.insert(key.clone(), HeldClaim { claim: claim.clone(), stop: None });
-        self.sending.spawn(key, ClaimSender { courier: self.courier.clone(), claim }.run());
+        self.sending
+            .spawn(key, ClaimSender { courier: self.courier.clone(), claim }.run(head_start));
     }
 }
 

@@ -91,8 +91,11 @@ impl Dispatcher {
         }
     }
 
-    fn note(&mut self, DeliveryAlert { agent, task_id }: DeliveryAlert) {
+    fn note(&mut self, DeliveryAlert { agent, task_id, head_start }: DeliveryAlert) {
         if agent == self.agent {
+            self.claims
+                .head_starts
+                .extend(head_start.lock().take().map(|it| (task_id.clone(), it)));
             self.alerted.insert(task_id);
         }
     }

@@ -9,8 +9,7 @@ use futures::future::BoxFuture;
 
 use super::signing::webhook_id;
 use crate::Result;
-use crate::model::body::to_sorted_json;
-use crate::model::event::with_version;
+use crate::model::event::webhook_body;
 use crate::model::log::Position;
 use crate::model::row::TaskRow;
 
@@ -33,7 +32,7 @@ impl WebhookRequest {
         event: &StreamResponse,
         position: Position,
     ) -> Result<Self> {
-        let body = Bytes::from(to_sorted_json(&with_version(event.clone(), position.version))?);
+        let body = Bytes::from(webhook_body(event, position.version)?);
         let id = webhook_id(&task.id, config.id.as_deref(), position.write_id, &body);
         let (task_id, owner) = (task.id.clone(), task.owner.clone());
         Ok(Self { task_id, owner, config, id, timestamp: chrono::Utc::now().timestamp(), body })

@@ -1,12 +1,13 @@
 //! Sends the events of one claimed delivery, in order, until it has caught up or a request fails.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use a2a::TaskPushNotificationConfig;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use url::Url;
 
 use super::checker::Unchecked;
@@ -19,7 +20,7 @@ use super::signing::url_hash;
 use super::slots::Slot;
 use crate::Error;
 use crate::db::queries::deliveries::Claimed;
-use crate::engine::feed::hash;
+use crate::engine::feed::{HeadStart, hash};
 use crate::engine::follower::{Follower, OnGap};
 use crate::engine::metrics;
 use crate::model::delivery::{ClaimReport, DeliveryRow};
@@ -32,6 +33,9 @@ use crate::model::row::TaskRow;
 /// For this long, a delivery makes request after request without giving up its slot, and without
 /// checking that its claim and its config still exist.
 const BURST: Duration = Duration::from_millis(25);
+
+/// A head start holds events in memory, so a delivery that waits longer for a slot lets it go.
+const KEEP_HEAD_START: Duration = Duration::from_millis(500);
 
 /// After this many refusals in a row, each payload that is refused is skipped, until one is accepted.
 const REFUSALS_TO_SKIP: i64 = 3;
@@ -106,9 +110,9 @@ pub(super) struct ClaimSender {
 }
 
 impl ClaimSender {
-    pub async fn run(self) -> Stop {
+    pub async fn run(self, mut head_start: Option<HeadStart>) -> Stop {
         loop {
-            let Err(broken) = self.pass().await;
+            let Err(broken) = self.pass(head_start.take()).await;
             return match broken {
                 Break::Rewind => continue,
                 Break::Stop(stop) => stop,
@@ -128,7 +132,7 @@ impl ClaimSender {
         }
     }
 
-    async fn pass(&self) -> Result<Infallible, Break> {
+    async fn pass(&self, mut head_start: Option<HeadStart>) -> Result<Infallible, Break> {
         let Self { courier, claim } = self;
         let (mut checked, sent) = (self.check().await?, claim.report.lock().sent);
         if courier.slots.is_full(&checked.origin) {
@@ -138,11 +142,19 @@ impl ClaimSender {
         // deliveries can be waiting.
         let mut slot = None;
         if checked.task.version > sent.version {
-            slot = Some(self.slot(None, &mut checked).await?);
+            let mut waiting = pin!(self.slot(None, &mut checked));
+            let soon = timeout(KEEP_HEAD_START, &mut waiting).await;
+            head_start.take_if(|_| soon.is_err());
+            slot = Some(if let Ok(slot) = soon { slot? } else { waiting.await? });
         }
         let (store, last_version) = (&courier.store, checked.task.version);
-        let watcher = store.shared.feed.watch_events(&claim.row.task_id);
-        let follower = store.follower(watcher, &checked.task, OnGap::Snapshot).from(sent);
+        let follower = match head_start.filter(|it| it.row.position() == sent) {
+            Some(HeadStart { watcher, row }) => store.follower(watcher, &row, OnGap::Snapshot),
+            None => {
+                let watcher = store.shared.feed.watch_events(&checked.task.id);
+                store.follower(watcher, &checked.task, OnGap::Snapshot).from(sent)
+            }
+        };
         let status_only = courier.status_only(&claim.row).unwrap_or(true);
         let mut payloads = Payloads::new(follower, status_only, claim.row.tries > 0);
         loop {

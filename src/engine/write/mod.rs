@@ -81,7 +81,8 @@ impl WriteContext {
         if outcome.changed {
             self.feed.changed(&write.id, outcome.row(), write.op.segment());
             if let Some(agent) = write.agent_to_alert(outcome.existed) {
-                self.feed.alert_outbox(agent, &write.id);
+                let watch_from = outcome.row().filter(|_| !outcome.existed);
+                self.feed.alert_outbox(agent, &write.id, watch_from);
             }
         }
     }
