@@ -1,13 +1,15 @@
 //! What webhooks cost a run, and how fast they are delivered. The receivers are in this process.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use a2a_server::{HttpPushSenderConfig, RequestHandler};
 use a2a_sql_store::{ReplicaHandler, SqlTaskStore, WebhookOptions};
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::MANY_STREAMS;
 use super::agent::{Agent, Client};
@@ -15,6 +17,7 @@ use super::work::Load;
 use crate::place::{Kind, Place};
 use crate::report::{figure, median, milliseconds, note, percentile, turns};
 
+const ONE_TASK: Load = Load { clients: 1, tasks_each: 1, chunks: 0 };
 const WAITING: Load = Load { clients: 200, tasks_each: 500, chunks: 0 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,6 +106,7 @@ pub async fn streams(kind: Kind, rounds: usize) -> Result<()> {
 
 /// A healthy receiver, before and after 100,000 deliveries have come to wait for a hanging one.
 pub async fn backlog(kind: Kind) -> Result<()> {
+    beside_hanging_origins(kind).await?;
     let place = Place::new(kind).await?;
     let (store, handler) = server(&place.url, false).await?;
     MANY_STREAMS.run(&handler, None).await?;
@@ -112,7 +116,7 @@ pub async fn backlog(kind: Kind) -> Result<()> {
     ensure!(owed >= (WAITING.clients * WAITING.tasks_each) as u64, "only {owed} deliveries wait");
     let after = healthy(&handler).await?;
     let labels = [
-        "Deliveries a second to a healthy receiver: alone, and beside 100,000 that wait",
+        "Events a second to a healthy receiver: alone, and beside 100,000 that wait",
         "... from a send to its ending's delivery, p50 (ms)",
         "... p99",
     ];
@@ -124,7 +128,33 @@ pub async fn backlog(kind: Kind) -> Result<()> {
     place.remove().await
 }
 
-/// Deliveries a second, and the median and p99 of a lone task's delay.
+/// From a send to its ending's delivery, for a new receiver beside 300 origins that hang: at once, and
+/// the longest in the next 40 s, which span their timeouts.
+async fn beside_hanging_origins(kind: Kind) -> Result<()> {
+    let place = Place::new(kind).await?;
+    let (store, handler) = server(&place.url, false).await?;
+    let hanging = try_join_all((0..300).map(|_| Receiver::start(Behaviour::Hangs))).await?;
+    try_join_all(hanging.iter().map(|it| ONE_TASK.run(&handler, Some(&it.url)))).await?;
+    let delay = async || {
+        let (receiver, started) = (Receiver::start(Behaviour::Answers).await?, Instant::now());
+        ONE_TASK.run(&handler, Some(&receiver.url)).await?;
+        receiver.hears_endings(1).await.map(|_| milliseconds(started))
+    };
+    sleep(Duration::from_millis(200)).await;
+    let (first, mut longest, started) = (delay().await?, 0.0_f64, Instant::now());
+    while started.elapsed() < Duration::from_secs(40) {
+        sleep(Duration::from_secs(1)).await;
+        longest = longest.max(delay().await?);
+    }
+    let label =
+        "A new receiver's wait beside 300 origins that hang: at first, and the longest later (ms)";
+    note(label, format_args!("{}, {}", figure(first), figure(longest)));
+    drop(handler);
+    store.close().await;
+    place.remove().await
+}
+
+/// Events a second, and the median and p99 of a lone task's delay.
 async fn healthy(handler: &Arc<dyn RequestHandler>) -> Result<[f64; 3]> {
     let (receiver, started) = (Receiver::start(Behaviour::Answers).await?, Instant::now());
     let streams = MANY_STREAMS.run(handler, Some(&receiver.url)).await?.len();
