@@ -55,7 +55,7 @@ pages! {
     switching: "Other stores' calls mapped to these, ADK-Rust and A2A 0.3.", "#adk-rust",
         "#edits-beside-a-running-agent";
     testing: "Testing an agent against the store.";
-    webhooks: "How push notifications are delivered, retried and inspected.";
+    webhooks: "How push notifications are delivered, signed, retried and inspected.";
 }
 
 #[cfg(test)]

@@ -250,6 +250,7 @@ impl ReplicaHandlerBuilder {
     /// Turns on push notifications. Their configs are kept in the store, and each gets its task's
     /// events in order and at least once, without holding up the run.
     ///
+    /// `sender` gives the timeout of a request, and turns the address guard on or off.
     /// With `fail_on_error`, a delivery that fails also fails its task, if that has not ended.
     /// [The manual](crate::manual::webhooks) has the guarantees.
     pub fn push_notifications(mut self, sender: HttpPushSenderConfig) -> Self {
@@ -257,7 +258,7 @@ impl ReplicaHandlerBuilder {
         self
     }
 
-    /// How [push notifications](Self::push_notifications) are delivered.
+    /// How [push notifications](Self::push_notifications) are delivered and signed.
     pub fn webhooks(mut self, options: WebhookOptions) -> Self {
         self.webhooks = options;
         self
