@@ -86,6 +86,7 @@ ALTER TABLE a2a_outbox
     ADD gone_url        bigint,
     ADD is_finished     bigint NOT NULL DEFAULT 0,
     ADD status_only     bigint,
+    ADD has_new_config  bigint NOT NULL DEFAULT 0,
     ADD CONSTRAINT a2a_offers_have_a_version CHECK ((offer IS NULL) = (offer_version IS NULL));
 CREATE INDEX a2a_outbox_paused ON a2a_outbox (origin, paused_until_ms) WHERE paused_until_ms IS NOT NULL;
 -- A server of release 1 could write a task without waking its deliveries.
@@ -327,6 +328,7 @@ BEGIN
         IF edit -> 'prune' THEN
             DELETE FROM a2a_outbox WHERE task_id = task
                 AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = task);
+            UPDATE a2a_outbox SET has_new_config = 1 WHERE task_id = task;
         END IF;
         IF (edit -> 'wake')::boolean AND NOT side ? 'restored' THEN
             wakes := wakes || (edit || jsonb_build_object('id', task));
@@ -366,14 +368,14 @@ BEGIN
         JOIN a2a_push_configs p ON p.task_id BETWEEN w.id AND w.id
         WHERE w.agent IS NOT NULL ON CONFLICT DO NOTHING;
 
-        -- A receiver that is gone is looked at again only when a config changes, since its URL may have.
+        -- A receiver that is gone is looked at again only after a config has changed: its URL may have.
         -- A finished delivery starts again only for a task that is open again.
         UPDATE a2a_outbox d SET agent = coalesce(w.agent, d.agent),
             due_ms = coalesce(due_ms, now_ms), owed_since_ms = coalesce(owed_since_ms, now_ms),
             tries = CASE WHEN due_ms IS NULL THEN 0 ELSE tries END, is_finished = 0
-        FROM jsonb_to_recordset(to_jsonb(wakes)) w (id text, agent text, prune boolean)
+        FROM jsonb_to_recordset(to_jsonb(wakes)) w (id text, agent text)
         WHERE d.task_id BETWEEN w.id AND w.id
-            AND (gone_url IS NULL OR w.prune) AND (is_finished = 0 OR w.agent IS NOT NULL);
+            AND (gone_url IS NULL OR has_new_config = 1) AND (is_finished = 0 OR w.agent IS NOT NULL);
     END IF;
 
     -- A receipt's key may be another transaction's, so these come last and in key order.

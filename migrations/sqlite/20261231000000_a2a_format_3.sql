@@ -93,6 +93,7 @@ CREATE TABLE IF NOT EXISTS a2a_outbox (
     gone_url        INTEGER,
     is_finished     INTEGER NOT NULL DEFAULT 0,
     status_only     INTEGER,
+    has_new_config  INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (task_id, config_id),
     CONSTRAINT a2a_claims_expire CHECK (claim IS NULL OR due_ms IS NOT NULL),
     CONSTRAINT a2a_offers_have_a_version CHECK ((offer IS NULL) = (offer_version IS NULL))

@@ -50,6 +50,9 @@ pub(crate) struct DeliveryRow {
     /// yet, or if its requests need more than a command has: a secret, a hook or a proxy.
     #[serde(serialize_with = "as_number")]
     pub status_only: Option<bool>,
+    /// Whether a config of its task has changed since it was last claimed.
+    #[serde(serialize_with = "as_number")]
+    pub has_new_config: bool,
 }
 
 fn as_number<S: Serializer>(
@@ -175,6 +178,7 @@ impl StoredDelivery {
 
     pub fn claim(&mut self, token: i64, period_ms: i64) {
         self.drop_expired_claim();
+        self.row.has_new_config = false;
         (self.row.claim, self.row.due_ms) = (Some(token), Some(self.now_ms + period_ms));
     }
 
@@ -202,6 +206,8 @@ impl StoredDelivery {
         let (row, now) = (&mut self.row, self.now_ms);
         let next = match next {
             Next::Rest { .. } if self.has_ended && report.sent == self.head => Next::Finish,
+            // The holder may have judged a URL that has since been replaced.
+            Next::GiveUp if row.has_new_config => Next::Yield { pause_ms: 0 },
             next => next,
         };
         let is_behind = report.sent != self.head && next != Next::Finish;
@@ -270,7 +276,7 @@ pub(crate) enum Announce {
 /// What a write does to its task's deliveries, in this order.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct DeliveryEdit {
-    /// Removes those whose config is gone.
+    /// The configs have changed: removes those whose config is gone, and marks the rest.
     pub prune: bool,
     /// Adds one for each config that has none, which starts after `version` and `write_id`.
     pub agent: Option<String>,

@@ -52,7 +52,10 @@ impl BelongingsReader {
             request,
             deliveries: unless_empty(deliveries).await?,
             trouble: match format {
-                3.. => "r.last_status, r.last_error, r.skipped, r.gone_url, r.is_finished",
+                3.. => {
+                    "r.last_status, r.last_error, r.skipped, \
+                 CASE WHEN r.has_new_config = 0 THEN r.gone_url END, r.is_finished"
+                }
                 _ => format_2::NO_TROUBLE,
             },
             receipts: unless_empty("a2a_receipts").await?,

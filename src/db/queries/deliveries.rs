@@ -25,7 +25,7 @@ const REST: &str = "agent text, sent_version bigint, sent_write_id bigint, origi
     claim bigint, due_ms bigint, owed_since_ms bigint, tries bigint, first_try_ms bigint, \
     last_try_ms bigint, last_status bigint, last_error text, refusals bigint, skipped bigint, \
     gone_url bigint, offer text, offer_version bigint, paused_until_ms bigint, is_finished bigint, \
-    status_only bigint";
+    status_only bigint, has_new_config bigint";
 
 /// The names of `columns`, each between a prefix and a comma.
 fn names(prefix: &str, columns: &str) -> String {
@@ -80,11 +80,12 @@ fn decode(row: &Row) -> Result<StoredDelivery> {
             paused_until_ms: row.optional_int(19)?,
             is_finished: row.int(20)? != 0,
             status_only: row.optional_int(21)?.map(|flag| flag != 0),
+            has_new_config: row.int(22)? != 0,
         },
-        head: Position { version: row.int(22)?, write_id: row.int(23)? },
-        is_leased: row.optional_int(24)?.is_some(),
-        has_ended: row.optional_int(25)?.is_some(),
-        now_ms: row.int(26)?,
+        head: Position { version: row.int(23)?, write_id: row.int(24)? },
+        is_leased: row.optional_int(25)?.is_some(),
+        has_ended: row.optional_int(26)?.is_some(),
+        now_ms: row.int(27)?,
     })
 }
 

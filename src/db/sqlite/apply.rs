@@ -58,6 +58,7 @@ steps! {
     CloseRun,
     DeleteRun,
     PruneDeliveries,
+    NoteNewConfig,
     AddDeliveries,
     WakeDeliveries,
     DropDeliveries,
@@ -245,18 +246,21 @@ impl WriteStatement {
                 "DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED} \
                  AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = :id)"
             ),
+            Self::NoteNewConfig => format!(
+                "UPDATE a2a_outbox SET has_new_config = 1 WHERE task_id = :id AND {APPLIED}"
+            ),
             Self::AddDeliveries => format!(
                 "INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, \
                  sent_write_id) SELECT task_id, config_id, :agent, :sent_version, :sent_write_id \
                  FROM a2a_push_configs WHERE task_id = :id AND {APPLIED} ON CONFLICT DO NOTHING"
             ),
-            // A receiver that is gone is looked at again only when a config changes, since its URL may
+            // A receiver that is gone is looked at again only after a config has changed: its URL may
             // have. A finished delivery starts again only for a task that is open again.
             Self::WakeDeliveries => format!(
                 "UPDATE a2a_outbox SET agent = coalesce(:agent, agent), \
                  due_ms = coalesce(due_ms, {now}), owed_since_ms = coalesce(owed_since_ms, {now}), \
                  tries = iif(due_ms IS NULL, 0, tries), is_finished = 0 \
-                 WHERE task_id = :id AND {APPLIED} AND (gone_url IS NULL OR :prune) \
+                 WHERE task_id = :id AND {APPLIED} AND (gone_url IS NULL OR has_new_config = 1) \
                  AND (is_finished = 0 OR :agent IS NOT NULL)"
             ),
             Self::DropDeliveries => {
@@ -368,7 +372,6 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "run" => call.bind(json(&related.run)?),
         "request" => call.bind(related.run.as_ref().and_then(RunEdit::request)),
         "agent" => call.bind(deliveries.and_then(|edit| edit.agent.as_deref())),
-        "prune" => call.bind(deliveries.is_some_and(|edit| edit.prune)),
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
         "receipt" => call.bind(json(&related.receipt)?),
@@ -417,6 +420,7 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::DropPush, push && exists),
         (WriteStatement::AddPush, push),
         (WriteStatement::PruneDeliveries, deliveries.is_some_and(|edit| edit.prune)),
+        (WriteStatement::NoteNewConfig, deliveries.is_some_and(|edit| edit.prune)),
         (WriteStatement::AddDeliveries, deliveries.is_some_and(|edit| edit.agent.is_some())),
         (WriteStatement::WakeDeliveries, deliveries.is_some_and(|edit| edit.wake)),
         (WriteStatement::DropDeliveries, restored && exists),
