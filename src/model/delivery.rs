@@ -212,8 +212,8 @@ impl StoredDelivery {
         };
         let is_behind = report.sent != self.head && next != Next::Finish;
         (row.sent_version, row.sent_write_id) = (report.sent.version, report.sent.write_id);
+        row.paused_until_ms.take_if(|until| *until <= now || row.origin != report.origin);
         (row.origin, row.offer, row.trouble) = (report.origin, report.offer, report.trouble);
-        row.paused_until_ms.take_if(|until| *until <= now);
         row.owed_since_ms =
             is_behind.then(|| row.owed_since_ms.filter(|_| !report.has_caught_up).unwrap_or(now));
         row.claim.take_if(|_| !matches!(next, Next::Renew { .. }));

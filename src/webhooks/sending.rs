@@ -230,7 +230,10 @@ impl ClaimSender {
             self.note_failure(Some(&checked.url), &failure);
             let skips = failure.kind == FailureKind::Refused && self.count_refusal();
             match payload.cut_down(task) {
-                Some(less) if skips => (payload, is_cut_down) = (less, true),
+                Some(less) if skips => {
+                    self.confirm(checked).await?;
+                    (payload, is_cut_down) = (less, true);
+                }
                 None if skips && !payload.is_ending(task) => {
                     self.note_skip(version);
                     return Ok(());
@@ -326,8 +329,7 @@ impl ClaimSender {
     ) -> Break {
         // A request that was cut for another's sake is no reason to fail a task.
         if self.courier.fails_tasks() && !is_ending && failure.kind != FailureKind::Cut {
-            // The client may have deleted the config during the request.
-            if let Err(broken) = self.check().await {
+            if let Err(broken) = self.confirm(checked).await {
                 return broken;
             }
             self.courier.fail_task(&self.claim.row.task_id).await;
@@ -341,6 +343,14 @@ impl ClaimSender {
             FailureKind::Throttled(pause) => Stop::Failed { pause_ms: pause.as_millis() as i64 },
             _ => Stop::Failed { pause_ms: 0 },
         })
+    }
+
+    /// Checks again after a request, during which the client may have deleted the config. The report
+    /// keeps that request's origin, since a pause is saved against it.
+    async fn confirm(&self, checked: &Checked) -> Result<(), Break> {
+        self.check().await?;
+        self.claim.report.lock().origin = checked.origin.hash;
+        Ok(())
     }
 
     /// Stops the delivery if its claim is lost, its config is deleted or its receiver is gone.
