@@ -263,14 +263,20 @@ pub(crate) async fn claimed(
 }
 
 static LIFT_PAUSES: Statement = Statement::new(|dialect| {
-    format!(
-        "UPDATE a2a_outbox SET paused_until_ms = NULL WHERE paused_until_ms IS NOT NULL \
-         AND origin IN (SELECT CAST(w.value AS BIGINT) FROM {})",
+    let paused = format!(
+        "paused_until_ms IS NOT NULL AND origin IN (SELECT CAST(w.value AS BIGINT) FROM {})",
         dialect.list("$1"),
+    );
+    let unlocked = format!(
+        "ctid = ANY (ARRAY(SELECT ctid FROM a2a_outbox WHERE {paused} FOR UPDATE SKIP LOCKED))"
+    );
+    format!(
+        "UPDATE a2a_outbox SET paused_until_ms = NULL WHERE {}",
+        dialect.pick(&paused, &unlocked)
     )
 });
 
-/// Forgets that these origins have asked to be left alone.
+/// Forgets that these origins have asked to be left alone. It skips rows that others have locked.
 pub(crate) async fn lift_pauses(
     mut db: impl Fetch,
     origins: impl Iterator<Item = i64>,
