@@ -64,13 +64,17 @@ impl Payloads {
         Ok(entry)
     }
 
-    /// The payload that begins with the entry just taken. `offer` is what the receiver may have already.
+    /// The payload that begins with the entry just taken.
+    ///
+    /// `offer` is what the receiver may have already. With `has_gaps`, it lacks payloads that were skipped,
+    /// and a snapshot in place of the ending is the last chance to fill them in.
     pub async fn starting_with(
         &mut self,
         event: StreamResponse,
         position: Position,
         offer: Option<Offer>,
-        task_version: i64,
+        has_gaps: bool,
+        task: &TaskRow,
     ) -> Result<WebhookPayload> {
         let (mut payload, kind) =
             (WebhookPayload { event, position, form: Form::Single }, offer.map(|it| it.kind));
@@ -79,12 +83,13 @@ impl Payloads {
         }
         self.merge_into(&mut payload, offer.map_or(i64::MAX, |it| it.version)).await?;
         let needs_snapshot = match kind {
-            Some(OfferKind::Exact | OfferKind::Singly) => false,
+            Some(OfferKind::Exact) => false,
             Some(OfferKind::Snapshot) => true,
             Some(OfferKind::Unknown) if payload.form == Form::Merged => true,
-            Some(OfferKind::Unknown) | None => {
+            _ if has_gaps && payload.is_ending(task) => true,
+            _ => {
                 let versions_each = payload.position.version - position.version + 1;
-                self.pace.needs_snapshot((task_version - position.version) / versions_each)
+                self.pace.needs_snapshot((task.version - position.version) / versions_each)
             }
         };
         if needs_snapshot {

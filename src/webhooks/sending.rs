@@ -37,7 +37,7 @@ const BURST: Duration = Duration::from_millis(25);
 /// A head start holds events in memory, so a delivery that waits longer for a slot lets it go.
 const KEEP_HEAD_START: Duration = Duration::from_millis(500);
 
-/// After this many refusals in a row, each payload that is refused is skipped, until one is accepted.
+/// After this many refusals without a success, each payload that is refused is skipped, until one is accepted.
 const REFUSALS_TO_SKIP: i64 = 3;
 
 /// A delivery while it is being sent.
@@ -167,9 +167,10 @@ impl ClaimSender {
             let mut is_ending = false;
             if let Some(event) = event {
                 let held = self.slot(slot.take(), &mut checked).await?;
+                let has_gaps = self.has_gaps();
                 let offer = claim.report.lock().offer;
                 let payload =
-                    payloads.starting_with(event, position, offer, checked.task.version).await?;
+                    payloads.starting_with(event, position, offer, has_gaps, &checked.task).await?;
                 (position, is_ending) = (payload.position, payload.is_ending(&checked.task));
                 let started = Instant::now();
                 self.send(payload, &checked, &held).await?;
@@ -229,25 +230,20 @@ impl ClaimSender {
             }
             self.note_failure(Some(&checked.url), &failure);
             let skips = failure.kind == FailureKind::Refused && self.count_refusal();
-            match payload.cut_down(task) {
-                Some(less) if skips => {
-                    self.confirm(checked).await?;
-                    (payload, is_cut_down) = (less, true);
-                }
-                None if skips && !payload.is_ending(task) => {
-                    self.note_skip(version);
-                    return Ok(());
-                }
-                // Boxed, so that the many deliveries that never get here do not carry its memory.
-                _ => {
-                    return Err(Box::pin(self.stop_after(
-                        failure,
-                        checked,
-                        payload.is_ending(task),
-                    ))
-                    .await);
-                }
+            let is_ending = payload.is_ending(task);
+            if skips && let Some(less) = payload.cut_down(task) {
+                self.confirm(checked).await?;
+                (payload, is_cut_down) = (less, true);
+                continue;
+            } else if skips && !is_ending {
+                self.note_skip(version);
+                return Ok(());
+            } else if skips && self.has_gaps() {
+                // It refuses even a bare state, so size is not the cause, and a snapshot may yet get through.
+                self.claim.report.lock().offer = Some(Offer { kind: OfferKind::Snapshot, version });
             }
+            // Boxed, so that the many deliveries that never get here do not carry its memory.
+            return Err(Box::pin(self.stop_after(failure, checked, is_ending)).await);
         }
         if is_cut_down {
             self.note_skip(version);
@@ -292,6 +288,10 @@ impl ClaimSender {
         let refusals = &mut self.claim.report.lock().trouble.refusals;
         *refusals += i64::from(self.courier.is_replica());
         self.courier.is_replica() && *refusals >= REFUSALS_TO_SKIP
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.claim.report.lock().trouble.skipped > 0
     }
 
     fn note_skip(&self, version: i64) {
