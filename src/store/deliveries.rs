@@ -89,7 +89,7 @@ pub struct WebhookBacklog {
 }
 
 impl Delivery {
-    fn new(stored: StoredDelivery) -> Self {
+    pub(crate) fn new(stored: StoredDelivery) -> Self {
         let state = match &stored.row {
             row if row.is_given_up() => DeliveryState::GivenUp,
             _ if !stored.is_behind() => DeliveryState::CaughtUp,

@@ -8,6 +8,7 @@ use futures::future::join_all;
 
 use super::courier::{Courier, SentBy};
 use super::deliver::deliver_with;
+use super::guard::PrivateAddress;
 use super::options::WebhookOptions;
 use super::request::WebhookRequest;
 use crate::db::queries::content;
@@ -16,11 +17,14 @@ use crate::model::push::receiver_of;
 use crate::model::row::FullTask;
 use crate::{Delivery, Result, SqlTaskStore};
 
+const GONE: &str =
+    "it was not called, since it has answered 410; `webhooks ID --retry` starts it again";
+
 /// What became of a task's webhooks.
 #[derive(Debug, Default)]
 pub struct Announced {
     pub configs: usize,
-    /// Why each one failed that did.
+    /// For each that failed, why, and what comes next.
     pub failures: Vec<String>,
     /// How many only the replicas can send.
     pub left_to_replicas: usize,
@@ -48,18 +52,25 @@ pub async fn announce_cancel(
     let courier = Arc::new(Courier::new(store.clone(), sender, WebhookOptions::new(), sent_by));
     let direct = configs.into_iter().map(|config| send_status(&courier, &task, config));
     let (direct, left) = tokio::join!(join_all(direct), deliver_with(courier.clone(), id));
-    announced.failures.extend(direct.into_iter().filter_map(Result::err));
-    let rows = store.stored_deliveries(id).await?;
-    for delivery in left? {
-        let is_its_row = |config_id: &str| {
-            serde_json::from_str(config_id).ok().as_ref() == Some(&delivery.config_id)
-        };
-        match rows.iter().find(|it| is_its_row(&it.row.config_id)).and_then(|it| it.row.status_only)
-        {
-            Some(_) => announced.failures.push(
-                delivery.last_error.unwrap_or_else(|| "a server is still sending".to_owned()),
-            ),
-            None => announced.left_to_replicas += 1,
+    let advised = |error: String, next: &str| match error == PrivateAddress.to_string() {
+        true => format!("{error} (see --allow-private-webhooks); {next}"),
+        false => format!("{error}; {next}"),
+    };
+    let direct = direct.into_iter().filter_map(Result::err);
+    announced
+        .failures
+        .extend(direct.map(|error| advised(error, "--resend-webhooks calls it again")));
+    for row in left?.into_iter().map(|stored| stored.row) {
+        match (row.trouble.gone_url, row.status_only) {
+            (Some(_), _) => announced.failures.push(GONE.to_owned()),
+            (None, None) => announced.left_to_replicas += 1,
+            (None, Some(_)) => {
+                let error = row
+                    .trouble
+                    .last_error
+                    .unwrap_or_else(|| "a server is still sending".to_owned());
+                announced.failures.push(advised(error, "it stays owed, for a server to send"));
+            }
         }
     }
     Ok(announced)

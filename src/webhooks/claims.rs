@@ -158,7 +158,7 @@ impl Claims {
             self.start(row, expires_at, head_start);
         }
         for DeliveryRow { task_id, config_id, tries, .. } in given_up {
-            tracing::warn!(task_id, config_id, tries, "a webhook's delivery is given up");
+            tracing::warn!(task_id, %config_id, tries, "a webhook's delivery is given up");
         }
         if renews {
             self.next_renewal = started + period / RENEWALS_PER_PERIOD;

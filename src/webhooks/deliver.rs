@@ -11,7 +11,7 @@ use super::courier::{Courier, SentBy};
 use super::options::WebhookOptions;
 use crate::db::Backoff;
 use crate::model::delivery::StoredDelivery;
-use crate::{Delivery, DeliveryState, Result, SqlTaskStore};
+use crate::{Delivery, Result, SqlTaskStore};
 
 /// Delivering without a handler.
 impl SqlTaskStore {
@@ -34,20 +34,24 @@ impl SqlTaskStore {
         options: WebhookOptions,
     ) -> Result<Vec<Delivery>> {
         let sent_by = SentBy::Operator { copies_replicas: false };
-        deliver_with(Arc::new(Courier::new(self.clone(), sender, options, sent_by)), task_id).await
+        let courier = Arc::new(Courier::new(self.clone(), sender, options, sent_by));
+        Ok(deliver_with(courier, task_id).await?.into_iter().map(Delivery::new).collect())
     }
 }
 
 /// Returns the deliveries that are still behind afterwards.
-pub(super) async fn deliver_with(courier: Arc<Courier>, task_id: &str) -> Result<Vec<Delivery>> {
+pub(super) async fn deliver_with(
+    courier: Arc<Courier>,
+    task_id: &str,
+) -> Result<Vec<StoredDelivery>> {
     let store = courier.store.clone();
     let Some(version) = store.stored_deliveries(task_id).await?.pop().map(|it| it.head.version)
     else {
         return Ok(Vec::new());
     };
     try_each_once(Claims::new(courier), task_id, version).await?;
-    let mut left = store.deliveries(task_id).await?;
-    left.retain(|it| it.sent_version < version as u64 && it.state != DeliveryState::CaughtUp);
+    let mut left = store.stored_deliveries(task_id).await?;
+    left.retain(|it| it.is_behind() && it.row.sent_version < version);
     Ok(left)
 }
 

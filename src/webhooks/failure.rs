@@ -46,7 +46,10 @@ impl RequestFailure {
     /// For any answer but 2xx.
     pub fn of_answer(status: StatusCode, headers: &HeaderMap) -> Self {
         let (kind, advice) = match status.as_u16() {
-            300..400 => (FailureKind::Other, "; only a 307 or a 308 within the origin is followed"),
+            300..400 => (
+                FailureKind::Other,
+                "; only a 307 or a 308 within the origin is followed, 5 times at most",
+            ),
             400 | 413 | 415 | 422 => (FailureKind::Refused, ""),
             410 => (FailureKind::Gone, ""),
             429 | 503 => {

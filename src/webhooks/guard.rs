@@ -32,7 +32,7 @@ static PRIVATE_NETWORKS: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
         "fe80::/9",         // link-local and site-local
         "ff00::/8",         // multicast
     ];
-    networks.iter().filter_map(|network| network.parse().ok()).collect()
+    networks.iter().map(|network| network.parse().expect("a network in CIDR form")).collect()
 });
 
 /// These and the names under them are refused whatever they resolve to, since a proxy resolves for itself.

@@ -300,7 +300,7 @@ impl ClaimSender {
         metrics::webhook_skip(agent);
         tracing::warn!(
             task_id,
-            config_id,
+            %config_id,
             version,
             "a webhook's receiver keeps refusing a payload; skipping it"
         );
@@ -317,7 +317,7 @@ impl ClaimSender {
         };
         if is_new {
             let origin = url.map(|url| url.origin().ascii_serialization());
-            tracing::warn!(task_id, config_id, origin, error, "a webhook failed");
+            tracing::warn!(task_id, %config_id, origin, error, "a webhook failed");
         }
     }
 

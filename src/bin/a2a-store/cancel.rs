@@ -1,7 +1,7 @@
 //! The `cancel` command, for one task or for all that match.
 
 use a2a::{Message, Part, Role, TaskState};
-use a2a_sql_store::{Error, SqlTaskStore, TaskQuery};
+use a2a_sql_store::{DeliveryState, Error, SqlTaskStore, TaskQuery};
 use futures::StreamExt;
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -62,9 +62,7 @@ impl Canceling<'_> {
         let value = json!({"id": id, "canceled": true, "webhooksFailed": webhooks.is_err()});
         let printed =
             print_either(self.global.json, value, format_args!("Task {} {verb_phrase}", safe(id)));
-        let advise =
-            |reason| Failure::Incomplete(format!("{reason}; --resend-webhooks calls them again"));
-        webhooks.map_err(advise).and(printed)
+        webhooks.map_err(Failure::Incomplete).and(printed)
     }
 
     async fn by_filters(&self) -> Outcome {
@@ -123,7 +121,7 @@ impl Canceling<'_> {
 
     async fn cancel(&self, id: &str) -> Result<Canceled, Failure> {
         let (store, command) = (self.store_for(id).await?, self.command);
-        let tracked = store.deliveries(id).await?;
+        let mut tracked = store.deliveries(id).await?;
         let canceled = match &command.reason {
             Some(reason) => {
                 store.cancel_with(id, Message::new(Role::Agent, vec![Part::text(reason)])).await
@@ -135,6 +133,8 @@ impl Canceling<'_> {
             Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => false,
             Err(error) => return Err(error.into()),
         };
+        // Such a delivery is only the record of what was skipped, and sends nothing again.
+        tracked.retain(|it| is_new || it.state != DeliveryState::CaughtUp);
         let webhooks = match is_new || command.resend_webhooks {
             true => announce_cancel(store, id, &tracked, command.allow_private_webhooks).await,
             false => Ok(()),

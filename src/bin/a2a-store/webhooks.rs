@@ -35,10 +35,11 @@ pub async fn run(store: &SqlTaskStore, command: &Webhooks, json: bool) -> Outcom
                 "TASK",
                 "CONFIG",
                 "STATE",
-                "SENT",
+                "HEARD VERSION",
                 "OWED SINCE",
                 "TRIES",
                 "LAST TRY",
+                "NEXT TRY",
                 "SKIPPED",
                 "LAST ERROR",
             ];
@@ -48,12 +49,15 @@ pub async fn run(store: &SqlTaskStore, command: &Webhooks, json: bool) -> Outcom
         is_first = false;
     }
     if is_first && !json {
-        warn("no webhook is owed anything");
+        warn(match command.task {
+            Some(_) => "nothing is owed: the task has no webhook, or each has heard its ending",
+            None => "no webhook is owed anything",
+        });
     }
     Ok(())
 }
 
-fn delivery_row(delivery: &Delivery) -> [String; 9] {
+fn delivery_row(delivery: &Delivery) -> [String; 10] {
     let ago = |time: Option<_>| time.map_or("-".to_owned(), terminal::ago);
     [
         delivery.task_id.clone(),
@@ -63,6 +67,7 @@ fn delivery_row(delivery: &Delivery) -> [String; 9] {
         ago(delivery.owed_since),
         delivery.tries.to_string(),
         ago(delivery.last_try_at),
+        delivery.next_try_at.map_or("-".to_owned(), terminal::rfc3339),
         delivery.skipped.to_string(),
         delivery.last_error.clone().unwrap_or_else(|| "-".to_owned()),
     ]
@@ -104,10 +109,8 @@ pub async fn announce_cancel(
         ));
     }
     let Some(first) = announced.failures.first() else { return Ok(()) };
-    let advice =
-        if first.contains("private address") { " (see --allow-private-webhooks)" } else { "" };
     Err(format!(
-        "{} of its {} webhooks failed: {first}{advice}",
+        "{} of its {} webhooks failed: {first}",
         announced.failures.len(),
         announced.configs
     ))
