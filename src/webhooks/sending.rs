@@ -46,7 +46,7 @@ pub(super) struct Claim {
     pub row: Arc<DeliveryRow>,
     /// How far the sending has come. Each renewal of the claim saves this.
     pub report: Mutex<ClaimReport>,
-    /// From then on another replica may take over, so no request begins.
+    /// From then on another replica may take over, so no try begins.
     pub expires_at: Mutex<Instant>,
 }
 
