@@ -19,6 +19,7 @@ on_both!(
     what_cancel_cannot_send_is_left_to_the_replicas,
     cancel_sends_statuses_only_if_the_replicas_do,
     cancel_leaves_signed_webhooks_to_the_replicas,
+    cancel_says_what_starts_a_receiver_that_is_gone,
 );
 
 /// A task that waits for input, whose receiver has heard that.
@@ -112,7 +113,8 @@ async fn what_cancel_cannot_send_is_left_to_the_replicas(db: &Db) {
         let ran = run(db, arguments).await;
         assert_eq!((ran.code, hook.requests()), (1, 3));
         assert!(!ran.err.contains("secret"), "{}", ran.err);
-        assert_mentions(ran.err, "1 of its 1 webhooks");
+        assert_mentions(&ran.err, "1 of its 1 webhooks");
+        assert_mentions(ran.err, "it stays owed");
         assert_eq!(as_json(db, &["webhooks"]).await[0]["state"], "waiting");
     }
     hook.set(Up);
@@ -148,4 +150,16 @@ async fn cancel_leaves_signed_webhooks_to_the_replicas(db: &Db) {
     let _next = Server::with(db, signed()).await;
     assert_eq!(hook.until("canceled").await, "working inputrequired canceled");
     assert!(hook.payloads().iter().all(|it| verifies(SECRET, it)));
+}
+
+async fn cancel_says_what_starts_a_receiver_that_is_gone(db: &Db) {
+    let (server, hook) = (Server::start(db).await, Receiver::start(Answering(410)));
+    let id = server.client.send(hook.with("ask")).await.unwrap().id;
+    given_up(&server.store, &id).await;
+    let ran = run(db, &["cancel", &id, "--allow-private-webhooks", "--resend-webhooks"]).await;
+    assert_eq!((ran.code, hook.requests()), (1, 1));
+    assert_mentions(
+        ran.err,
+        "it was not called, since it has answered 410; `webhooks ID --retry` starts it again",
+    );
 }

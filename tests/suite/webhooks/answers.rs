@@ -20,6 +20,9 @@ on_both!(
     only_307_and_308_are_followed_within_the_origin,
     retry_after_is_obeyed_by_every_replica_for_the_whole_origin,
     a_receiver_that_is_gone_is_given_up_at_once_and_for_good,
+    a_new_url_is_called_whenever_and_however_it_was_saved,
+    a_pause_never_moves_to_the_configs_new_origin,
+    what_a_spell_of_refusals_skipped_comes_with_the_ending,
     the_token_is_sent_under_both_names,
     an_endless_body_is_not_waited_for,
 );
@@ -30,7 +33,7 @@ async fn a_payload_that_is_refused_is_skipped_and_the_ending_is_heard(db: &Db) {
         let hook = Receiver::start(RefusingOver(status, 5000));
         server.client.send(hook.with("burst=1 large=9000 burst=1")).await.unwrap();
         assert_eq!(hook.until("completed").await, "working 1 3 completed");
-        assert_eq!(hook.requests(), 4 + 3, "it has three tries");
+        assert_eq!(hook.requests(), 4 + 3 + 1, "it has three tries, and a snapshot one");
     };
     futures::future::join_all([400, 413, 415, 422].map(refused)).await;
 }
@@ -77,7 +80,7 @@ async fn a_receiver_that_refuses_every_chunk_is_not_tried_thrice_for_each(db: &D
     let (server, hook) = (Server::start(db).await, Receiver::start(RefusingOver(400, 5000)));
     let id = server.client.send(hook.with(&"large=70000 ".repeat(5))).await.unwrap().id;
     assert_eq!(hook.until("completed").await, whole_run(0));
-    assert_eq!(hook.requests(), 2 + 3 + 4);
+    assert_eq!(hook.requests(), 2 + 3 + 4 + 1);
     delivery_when(&server.store, &id, |it| it.skipped == 5).await;
 }
 
@@ -194,23 +197,73 @@ async fn a_receiver_that_is_gone_is_given_up_at_once_and_for_good(db: &Db) {
         hook.until("canceled").await,
         "working inputrequired working inputrequired canceled"
     );
+}
 
-    // A config that is given another URL names another receiver.
-    let (gone, moved) = (Receiver::start(Answering(410)), Receiver::start(Up));
+/// A task that waits for input, and whose config `hook` names this receiver.
+async fn asking_with(server: &Server, hook: &Receiver) -> String {
     let id = server.client.send(say("ask")).await.unwrap().id;
-    let named = |hook: &Receiver| TaskPushNotificationConfig {
-        id: Some("hook".to_owned()),
-        ..hook.config(&id)
-    };
-    server.store.push_configs().save(named(&gone)).await.unwrap();
+    server.store.push_configs().save(named(hook, &id)).await.unwrap();
     server.client.send(answer(&id, "ask")).await.unwrap();
-    given_up(&server.store, &id).await;
-    server.client.sdk.create_push_config(&named(&gone)).await.unwrap();
-    until_idle(db).await;
-    server.client.sdk.create_push_config(&named(&moved)).await.unwrap();
+    hook.until_requests(1).await;
+    id
+}
+
+fn named(hook: &Receiver, task_id: &str) -> TaskPushNotificationConfig {
+    TaskPushNotificationConfig { id: Some("hook".to_owned()), ..hook.config(task_id) }
+}
+
+async fn a_new_url_is_called_whenever_and_however_it_was_saved(db: &Db) {
+    let server = Server::start(db).await;
+    for (is_in_flight, by_client) in [(false, true), (true, true), (false, false), (true, false)] {
+        let (gone, moved) = (Receiver::start(Holding), Receiver::start(Up));
+        let id = asking_with(&server, &gone).await;
+        if !is_in_flight {
+            gone.set(Answering(410));
+            given_up(&server.store, &id).await;
+            server.client.sdk.create_push_config(&named(&gone, &id)).await.unwrap();
+            until_idle(db).await;
+        }
+        match by_client {
+            true => drop(server.client.sdk.create_push_config(&named(&moved, &id)).await.unwrap()),
+            false => drop(server.store.push_configs().save(named(&moved, &id)).await.unwrap()),
+        }
+        server.store.cancel(&id).await.unwrap();
+        gone.set(Answering(410));
+        assert_eq!(moved.until("canceled").await, "working inputrequired canceled");
+        assert_eq!(gone.requests(), 1);
+    }
+}
+
+/// Otherwise any client could silence any origin.
+async fn a_pause_never_moves_to_the_configs_new_origin(db: &Db) {
+    for fail_on_error in [true, false] {
+        let sender = HttpPushSenderConfig { fail_on_error, ..unguarded() };
+        let server = Server::built(db, |it| it.push_notifications(sender)).await;
+        let (throttling, other) = (Receiver::start(Holding), Receiver::start(Up));
+        let id = asking_with(&server, &throttling).await;
+        server.client.sdk.create_push_config(&named(&other, &id)).await.unwrap();
+        throttling.set(Throttling(429, "3600".to_owned()));
+        delivery_when(&server.store, &id, |it| it.tries > 0).await;
+        server.store.deliver(&id, &unguarded(), WebhookOptions::new()).await.unwrap();
+
+        server.client.send(other.with("done")).await.unwrap();
+        other.until("completed").await;
+        server.stop().await;
+    }
+}
+
+/// A receiver may answer 400 to all for a while, as when it has the wrong signing secret.
+async fn what_a_spell_of_refusals_skipped_comes_with_the_ending(db: &Db) {
+    let (server, hook) = (Server::start(db).await, Receiver::start(Answering(400)));
+    let id = server.client.send(hook.with("burst=3")).await.unwrap().id;
+    delivery_when(&server.store, &id, |it| it.skipped == 4 && it.state == DeliveryState::Waiting)
+        .await;
+    server.stop().await;
+    hook.set(Up);
+    let _next = Server::start(db).await;
     assert_eq!(
-        (moved.until("inputrequired").await.as_str(), gone.requests()),
-        ("working inputrequired", 1)
+        (hook.until("completed").await.as_str(), hook.assembled()),
+        ("snapshot-completed", vec![1, 2, 3])
     );
 }
 

@@ -12,6 +12,7 @@ use crate::support::proxy::Proxy;
 
 on_postgres!(
     a_renewal_that_meets_a_lock_is_made_once_it_is_released,
+    a_retry_does_not_wait_for_a_locked_pause,
     a_lock_is_tried_less_often_the_longer_it_lasts,
     claims_are_renewed_while_senders_wait_for_connections,
     a_delivery_that_stays_locked_is_not_polled_even_after_other_sends,
@@ -43,6 +44,15 @@ async fn a_renewal_that_meets_a_lock_is_made_once_it_is_released(db: &Db) {
     sqlx::raw_sql("COMMIT").execute(&mut locker).await.unwrap();
     eventually("its renewal", async || expiry(&locked).await > before.0).await;
     assert_eq!(expiry(&free).await, renewed, "it waited for the next renewal of all");
+}
+
+async fn a_retry_does_not_wait_for_a_locked_pause(db: &Db) {
+    let (server, hook) =
+        (Server::start(db).await, Receiver::start(Throttling(429, "600".to_owned())));
+    let id = server.client.send(hook.with("done")).await.unwrap().id;
+    delivery_when(&server.store, &id, |it| it.tries > 0).await;
+    let _locker = lock_deliveries(db, "true").await;
+    assert_eq!(soon(server.store.retry_deliveries(None)).await.unwrap(), 0);
 }
 
 async fn a_lock_is_tried_less_often_the_longer_it_lasts(db: &Db) {

@@ -374,7 +374,7 @@ impl Cluster {
             "{database}: {faults}; {} messages stored, {} copies sent, {} resumptions; \
              {} tasks completed, {} canceled and {} failed; {} chunks seen in {} calls, \
              of which {} were rewound; \
-             {} payloads heard by {} webhooks; {} rows booked",
+             {} payloads heard by {} webhooks, {} of them merged; {} rows booked",
             tasks.iter().flat_map(turns).count(),
             repeats(&sent).count(),
             repeats(begun).count(),
@@ -386,6 +386,7 @@ impl Cluster {
             rewound_streams(&evidence),
             heard.values().flatten().count(),
             heard.values().filter(|payloads| !payloads.is_empty()).count(),
+            heard.values().flatten().filter(|it| matches!(it, a2a::StreamResponse::ArtifactUpdate(it) if it.artifact.parts.len() > 1)).count(),
             bookings.len(),
         );
         evidence
