@@ -47,7 +47,7 @@ pub(super) struct Claims {
     /// those whose rows were locked at the last try.
     unsaved: BTreeSet<DeliveryKey>,
     pub next_renewal: Instant,
-    /// By task. Those that the next exchange does not use are dropped.
+    /// By task. The next exchange uses or drops each, unless its row is wanted and locked.
     pub head_starts: HashMap<String, HeadStart>,
 }
 
@@ -157,6 +157,8 @@ impl Claims {
             let head_start = head_starts.remove(&row.task_id);
             self.start(row, expires_at, head_start);
         }
+        let still_wanted = locked.iter().filter_map(|it| head_starts.remove_entry(&it.row.task_id));
+        self.head_starts = still_wanted.filter(|(id, _)| wanted.contains(id)).collect();
         for DeliveryRow { task_id, config_id, tries, .. } in given_up {
             tracing::warn!(task_id, %config_id, tries, "a webhook's delivery is given up");
         }
