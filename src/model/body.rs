@@ -57,7 +57,23 @@ pub(super) fn not_json(cause: serde_json::Error) -> Error {
 }
 
 pub(crate) fn json_size<T: Serialize + ?Sized>(value: &T) -> Result<i64> {
-    Ok(to_json(value)?.len() as i64)
+    let mut counter = ByteCounter(0);
+    serde_json::to_writer(&mut counter, value).map_err(not_json)?;
+    Ok(counter.0 as i64)
+}
+
+/// Measures JSON without keeping it.
+struct ByteCounter(usize);
+
+impl std::io::Write for ByteCounter {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }
 
 /// The length of `,"name":`.
