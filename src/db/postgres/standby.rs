@@ -19,6 +19,8 @@ pub(super) const WRITE_NOTHING: &str = "SAVEPOINT probe; \
 /// A role that may not see how far the standbys are takes a second commit within this time for proof.
 const UNCANCELLED: Duration = Duration::from_secs(1);
 
+const INSUFFICIENT_PRIVILEGE: &str = "42501";
+
 /// How far the WAL is on this server's disk, or null if commits wait for no standby.
 const POSITION: &str = "SELECT CASE WHEN current_setting('synchronous_standby_names') <> '' \
     AND current_setting('synchronous_commit') <> 'local' THEN pg_current_wal_flush_lsn()::text END";
@@ -44,8 +46,13 @@ pub(super) async fn wait(connection: &mut PgConnection) -> sqlx::Result<()> {
         // That wait may have been cancelled too.
         let have_reached = sqlx::query_scalar(HAVE_REACHED).bind(position);
         let have_reached: Option<bool> = match have_reached.fetch_one(&mut *connection).await {
-            // Some hosts take the view away from ordinary roles.
-            Err(sqlx::Error::Database(_)) => None,
+            // Some hosts take the view away from ordinary roles. Any other error, such as a cancel that
+            // was meant for the commit, proves nothing.
+            Err(sqlx::Error::Database(error))
+                if error.code().as_deref() == Some(INSUFFICIENT_PRIVILEGE) =>
+            {
+                None
+            }
             answer => answer?,
         };
         if have_reached.unwrap_or(took < UNCANCELLED) {

@@ -139,3 +139,36 @@ async fn own_server_a_cancelled_wait_for_the_standby_is_not_a_success() {
     assert_eq!((acknowledged, written.unwrap()), (vec![[false; 5]; 2], 1));
     admin.put(working("after")).await.unwrap();
 }
+
+/// Whoever cancels a commit's wait may hit the next statement too.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn own_server_a_cancelled_look_at_the_standbys_proves_nothing() {
+    let servers = Replicated::start().await;
+    let db = servers.primary();
+    db.store().await.close().await;
+    db.execute(
+        "CREATE FUNCTION cancelled() RETURNS SETOF pg_catalog.pg_stat_replication LANGUAGE plpgsql \
+         AS 'BEGIN RAISE query_canceled; END'; \
+         CREATE SCHEMA shadow; CREATE VIEW shadow.pg_stat_replication AS SELECT * FROM cancelled()",
+    )
+    .await;
+    let shadowed = format!("{}?options=-c%20search_path%3Dpublic,shadow,pg_catalog", db.url);
+    let store =
+        StoreOptions::new().timeout(Duration::from_secs(3)).connect(&shadowed).await.unwrap();
+    servers.make_synchronous().await;
+    servers.cut_off_standby().await;
+
+    let cancel_waits = async {
+        loop {
+            db.execute(
+                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity \
+                 WHERE wait_event = 'SyncRep' AND now() - query_start > '50 ms'",
+            )
+            .await;
+            pause(10).await;
+        }
+    };
+    let written = tokio::select! { written = store.put(working("t")) => written, never = cancel_waits => never };
+    assert!(written.is_err(), "it was acknowledged, and no standby has it");
+}
