@@ -51,7 +51,8 @@ pub async fn announce_cancel(
     let sent_by = SentBy::Operator { copies_replicas: true };
     let courier = Arc::new(Courier::new(store.clone(), sender, WebhookOptions::new(), sent_by));
     let direct = configs.into_iter().map(|config| send_status(&courier, &task, config));
-    let (direct, left) = tokio::join!(join_all(direct), deliver_with(courier.clone(), id));
+    let (direct, left) =
+        tokio::join!(join_all(direct), deliver_with(store, || courier.clone(), id));
     let advised = |error: String, next: &str| match error == PrivateAddress.to_string() {
         true => format!("{error} (see --allow-private-webhooks); {next}"),
         false => format!("{error}; {next}"),

@@ -34,25 +34,30 @@ impl SqlTaskStore {
         options: WebhookOptions,
     ) -> Result<Vec<Delivery>> {
         let sent_by = SentBy::Operator { copies_replicas: false };
-        let courier = Arc::new(Courier::new(self.clone(), sender, options, sent_by));
-        Ok(deliver_with(courier, task_id).await?.into_iter().map(Delivery::new).collect())
+        let courier = || Arc::new(Courier::new(self.clone(), sender, options, sent_by));
+        Ok(deliver_with(self, courier, task_id).await?.into_iter().map(Delivery::new).collect())
     }
 }
 
-/// Returns the deliveries that are still behind afterwards.
+/// Returns the deliveries that are still behind afterwards. The courier is made only if there are any to
+/// send, since its HTTP client reads every root certificate.
 pub(super) async fn deliver_with(
-    courier: Arc<Courier>,
+    store: &SqlTaskStore,
+    courier: impl FnOnce() -> Arc<Courier>,
     task_id: &str,
 ) -> Result<Vec<StoredDelivery>> {
-    let store = courier.store.clone();
     let Some(version) = store.stored_deliveries(task_id).await?.pop().map(|it| it.head.version)
     else {
         return Ok(Vec::new());
     };
-    try_each_once(Claims::new(courier), task_id, version).await?;
+    try_each_once(Claims::new(courier()), task_id, version).await?;
     let mut left = store.stored_deliveries(task_id).await?;
-    left.retain(|it| it.is_behind() && it.row.sent_version < version);
+    left.retain(|it| lacks(it, version));
     Ok(left)
+}
+
+fn lacks(delivery: &StoredDelivery, version: i64) -> bool {
+    delivery.is_behind() && delivery.row.sent_version < version
 }
 
 /// Claims and sends each of the task's deliveries that is behind `version`, and that this courier may send.
@@ -63,7 +68,7 @@ async fn try_each_once(mut claims: Claims, task_id: &str, version: i64) -> Resul
     let courier = claims.courier.clone();
     let is_behind = |it: &StoredDelivery| {
         let may_send = it.row.trouble.gone_url.is_none() && courier.status_only(&it.row).is_some();
-        may_send && it.is_behind() && it.row.sent_version < version
+        may_send && lacks(it, version)
     };
     let mut tried = HashSet::new();
     loop {
