@@ -111,7 +111,7 @@ impl WebhookOptions {
     /// with the delivery, so leave secrets out of it. Its time counts toward the request's timeout.
     ///
     /// ```
-    /// # async fn sign_jwt(_audience: &str, _body: &[u8]) -> std::io::Result<String> { todo!() }
+    /// # async fn sign_jwt(_audience: &str, _body: &[u8]) -> std::io::Result<String> { Ok(String::new()) }
     /// let options = a2a_sql_store::WebhookOptions::new().headers(|request| async move {
     ///     let jwt = sign_jwt(&request.config().url, request.body()).await?;
     ///     Ok(vec![("authorization".to_owned(), format!("Bearer {jwt}"))])

@@ -229,7 +229,8 @@ impl ClaimSender {
                 return Err(Break::Rewind);
             }
             self.note_failure(Some(&checked.url), &failure);
-            let skips = failure.kind == FailureKind::Refused && self.count_refusal();
+            let counts = failure.kind == FailureKind::Refused && self.courier.is_replica();
+            let skips = counts && self.count_refusal();
             let is_ending = payload.is_ending(task);
             if skips && let Some(less) = payload.cut_down(task) {
                 self.confirm(checked).await?;
@@ -286,8 +287,8 @@ impl ClaimSender {
     /// Returns whether the receiver has refused often enough for the payload to be skipped.
     fn count_refusal(&self) -> bool {
         let refusals = &mut self.claim.report.lock().trouble.refusals;
-        *refusals += i64::from(self.courier.is_replica());
-        self.courier.is_replica() && *refusals >= REFUSALS_TO_SKIP
+        *refusals += 1;
+        *refusals >= REFUSALS_TO_SKIP
     }
 
     fn has_gaps(&self) -> bool {
