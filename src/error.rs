@@ -54,6 +54,21 @@ pub enum Error {
         state: TaskState,
     },
 
+    /// The task had already ended when a signal reached it.
+    #[error("task {id:?} takes no signal: it has ended as {state:?}")]
+    #[non_exhaustive]
+    Ended {
+        /// The task's id.
+        id: String,
+        /// The state it ended in.
+        state: TaskState,
+    },
+
+    /// Too many signals or submitted tasks are waiting. Nothing was written, and there will be room once
+    /// runs have taken some.
+    #[error("{0}")]
+    Full(String),
+
     /// Another writer got there first. Nothing was written.
     #[error("conflict on task {id:?}: {reason}")]
     #[non_exhaustive]
@@ -153,6 +168,8 @@ impl Error {
             Self::AlreadyExists { .. } => "already_exists",
             Self::Terminal { .. } => "terminal",
             Self::NotCancelable { .. } => "not_cancelable",
+            Self::Ended { .. } => "ended",
+            Self::Full(_) => "full",
             Self::Conflict { .. } => "conflict",
             Self::Capacity { .. } => "capacity",
             Self::Invalid(_) => "invalid",
@@ -201,7 +218,7 @@ impl Error {
     }
 
     pub(crate) fn is_duplicate_key(&self) -> bool {
-        matches!(self.cause().and_then(DatabaseError::code), Some("23505" | "1555"))
+        matches!(self.cause().and_then(DatabaseError::code), Some("23505" | "1555" | "2067"))
     }
 
     pub(crate) fn fault(&self) -> Option<Fault> {

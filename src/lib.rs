@@ -36,14 +36,18 @@ pub use crate::model::event::VERSION_KEY;
 pub use crate::model::json::v03;
 pub use crate::model::limits::MAX_KEY_BYTES;
 pub use crate::model::reason::REASON_KEY;
+pub use crate::model::wait::Wait;
 #[cfg(feature = "encryption")]
 pub use crate::options::KeyRing;
 pub use crate::options::{Retention, StoreOptions};
-pub use crate::runs::{DurableAgent, ResumeOptions, RunContext, RunTransaction, Step};
+pub use crate::runs::{
+    DurableAgent, ResumeOptions, RunContext, RunTransaction, Step, Steps, transient,
+};
 pub use crate::store::{
     Delivery, DeliveryState, InTransaction, Page, Problem, PruneReport, QueueStatus, ReplicaStatus,
-    RunState, RunStatus, SqlPushConfigStore, SqlTaskStore, Stats, StoreStatus, TaskQuery,
-    TaskRecord, TaskSummary, TimelineEntry, VerifyReport, VersionedEvent, WebhookBacklog,
+    RunState, RunStatus, SleeperStatus, SqlPushConfigStore, SqlTaskStore, Stats, StoreStatus,
+    Submission, TaskQuery, TaskRecord, TaskSummary, TimelineEntry, VerifyReport, VersionedEvent,
+    WebhookBacklog,
 };
 pub use crate::transfer::{ExportFormat, ImportOptions, ImportReport, ImportSource};
 #[cfg(feature = "cli")]

@@ -50,11 +50,13 @@ pages! {
     reliability: "The faults that the store is tested under.";
     replicas: "`ReplicaHandler`, its guarantees and their limits.", "#transports", "#liveness",
         "#agents", "#owners", "#errors-that-a-client-can-act-on";
-    resuming: "Checkpoints, hand-over, limits, and what is exactly once.", "#crash-loops", "#reasons";
+    resuming: "Checkpoints, hand-over, deadlines, and what is exactly once.", "#crash-loops", "#reasons";
     schema: "Migrations, upgrades, and querying tasks by hand.", "#upgrading-from-format-1";
     switching: "Other stores' calls mapped to these, ADK-Rust and A2A 0.3.", "#adk-rust",
         "#edits-beside-a-running-agent";
     testing: "Testing an agent against the store.";
+    waiting: "Sleeping, retries, signals, submitting from code, and taking turns.", "#testing-an-agent",
+        "#retries", "#signals", "#state-across-a-question", "#submitting", "#taking-turns";
     webhooks: "How push notifications are delivered, signed, retried and inspected.";
 }
 

@@ -12,6 +12,7 @@ DECLARE
     forced regclass[];
     each_table regclass;
     granted record;
+    policy record;
 BEGIN
 IF EXISTS (SELECT FROM a2a_format WHERE format >= 3) THEN
     RETURN;
@@ -104,11 +105,22 @@ ALTER TABLE a2a_jobs
     DROP CONSTRAINT a2a_waits_are_not_leased,
     DROP CONSTRAINT a2a_open_turns_are_leased,
     DROP CONSTRAINT a2a_agents_run_on_replicas,
-    ADD agent_type       text,
-    ADD crashes          bigint NOT NULL DEFAULT 0,
-    ADD has_asked        boolean NOT NULL DEFAULT false,
-    ADD run_at_ms        bigint,
-    ADD refused_since_ms bigint;
+    ADD agent_type          text,
+    ADD crashes             bigint NOT NULL DEFAULT 0,
+    ADD has_asked           boolean NOT NULL DEFAULT false,
+    ADD run_at_ms           bigint,
+    ADD refused_since_ms    bigint,
+    ADD owner               text COLLATE "C" NOT NULL DEFAULT '',
+    ADD context_id          text COLLATE "C" NOT NULL DEFAULT '',
+    ADD round               bigint,
+    ADD place               bigint,
+    ADD blocked_by          text COLLATE "C",
+    ADD holds_context       boolean NOT NULL DEFAULT false,
+    ADD seat                bigint,
+    ADD retries             bigint NOT NULL DEFAULT 0,
+    ADD signal              text COLLATE "C",
+    ADD last_error          text,
+    ADD previous_checkpoint text;
 
 -- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
 UPDATE a2a_jobs r SET state = 'stopped', deadline_ms = NULL, headers = NULL, request = NULL
@@ -126,6 +138,9 @@ UPDATE a2a_jobs SET state = 'awaiting-input' WHERE state = 'waiting';
 INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt, has_asked)
 SELECT id, '', 'running', 0, updated_at, version, 1, state IN ('input-required', 'auth-required')
 FROM a2a_tasks WHERE lease_token IS NOT NULL ON CONFLICT DO NOTHING;
+UPDATE a2a_jobs r SET owner = coalesce(t.owner, ''), context_id = t.context_id,
+    round = CASE r.state WHEN 'queued' THEN -1 END, place = CASE r.state WHEN 'queued' THEN accepted_at END
+FROM a2a_tasks t WHERE t.id = r.task_id;
 -- Leases no longer expire one by one. The column is not dropped, since a user's view may name it.
 UPDATE a2a_tasks SET lease_expires_ms = NULL WHERE lease_token IS NOT NULL;
 
@@ -141,9 +156,23 @@ ALTER TABLE a2a_jobs
     ADD CONSTRAINT a2a_delays_are_for_the_queue
         CHECK (state NOT IN ('running', 'awaiting-input', 'stopped') OR run_at_ms IS NULL),
     ADD CONSTRAINT a2a_stopped_jobs_keep_no_request
-        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL);
+        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL),
+    ADD CONSTRAINT a2a_sleeping_jobs_can_wake CHECK (state <> 'sleeping'
+        OR replica_id IS NULL AND checkpoint_version IS NOT NULL AND (run_at_ms IS NOT NULL OR signal IS NOT NULL)),
+    ADD CONSTRAINT a2a_queued_jobs_have_a_round_or_are_blocked
+        CHECK (state <> 'queued' OR place IS NOT NULL AND (round IS NULL) <> (blocked_by IS NULL)),
+    ADD CONSTRAINT a2a_only_running_jobs_are_seated CHECK (state = 'running' OR seat IS NULL);
+-- Each index of the queue has a predicate of its own, so that no query is given another's.
 CREATE INDEX a2a_jobs_queued
-    ON a2a_jobs (agent, coalesce(replica_id, 0), accepted_at) WHERE state = 'queued';
+    ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
+CREATE INDEX a2a_jobs_by_owner ON a2a_jobs (agent, owner, round) WHERE round IS NOT NULL;
+CREATE INDEX a2a_jobs_by_context ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
+CREATE INDEX a2a_jobs_blocked ON a2a_jobs (agent, blocked_by, place) WHERE blocked_by IS NOT NULL;
+CREATE UNIQUE INDEX a2a_one_run_per_context ON a2a_jobs (agent, owner, context_id) WHERE holds_context;
+CREATE UNIQUE INDEX a2a_one_run_per_seat ON a2a_jobs (agent, owner, seat) WHERE seat IS NOT NULL;
+CREATE INDEX a2a_jobs_sleeping ON a2a_jobs (agent, run_at_ms) WHERE state = 'sleeping';
+CREATE INDEX a2a_jobs_sleeping_by_type
+    ON a2a_jobs (agent_type) WHERE state = 'sleeping' AND agent_type IS NOT NULL;
 CREATE INDEX a2a_jobs_held ON a2a_jobs (replica_id) WHERE replica_id IS NOT NULL;
 CREATE INDEX a2a_jobs_by_deadline
     ON a2a_jobs (agent, deadline_ms) WHERE deadline_ms IS NOT NULL AND state <> 'running';
@@ -152,6 +181,53 @@ CREATE INDEX a2a_jobs_stopped ON a2a_jobs (agent) WHERE state = 'stopped';
 FOREACH each_table IN ARRAY forced LOOP
     EXECUTE format('ALTER TABLE %s FORCE ROW LEVEL SECURITY', each_table);
 END LOOP;
+
+-- A signal that has been consumed has no payload. Its row stays, so that its key is remembered.
+CREATE TABLE a2a_signals (
+    task_id  text COLLATE "C" NOT NULL,
+    position bigint NOT NULL,
+    name     text COLLATE "C" NOT NULL,
+    key      text COLLATE "C" NOT NULL,
+    write_id bigint NOT NULL,
+    payload  text,
+    PRIMARY KEY (task_id, position)
+);
+CREATE UNIQUE INDEX a2a_signals_by_key ON a2a_signals (task_id, key);
+CREATE INDEX a2a_signals_pending ON a2a_signals (task_id, name, position) WHERE payload IS NOT NULL;
+
+-- It gets the jobs' owner, rights and row security, and no default rights.
+IF old.relowner <> (SELECT relowner FROM pg_class WHERE oid = 'a2a_signals'::regclass) THEN
+    EXECUTE format('ALTER TABLE a2a_signals OWNER TO %s', old.relowner::regrole);
+END IF;
+FOR granted IN
+    SELECT CASE WHEN oid = 'a2a_jobs'::regclass THEN 'GRANT %s ON a2a_signals TO %s'
+        ELSE 'REVOKE %s ON a2a_signals FROM %s' END AS command, grantee, privilege_type
+    FROM pg_class, aclexplode(relacl)
+    WHERE oid = 'a2a_signals'::regclass AND grantee <> relowner OR oid = 'a2a_jobs'::regclass
+    ORDER BY command DESC
+LOOP
+    EXECUTE format(granted.command, granted.privilege_type,
+        CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END);
+END LOOP;
+IF (SELECT relrowsecurity FROM pg_class WHERE oid = 'a2a_jobs'::regclass) THEN
+    ALTER TABLE a2a_signals ENABLE ROW LEVEL SECURITY;
+    IF 'a2a_jobs'::regclass = ANY (forced) THEN
+        ALTER TABLE a2a_signals FORCE ROW LEVEL SECURITY;
+    END IF;
+    -- A role that a policy lets read jobs may read the signals of its tasks, and likewise for writing.
+    FOR policy IN
+        SELECT command, string_agg(DISTINCT
+            CASE role WHEN 0 THEN 'PUBLIC' ELSE role::regrole::text END, ', ') AS roles
+        FROM (VALUES ('SELECT', 'r'), ('ALL', 'w')) wanted (command, code), pg_policy, unnest(polroles) role
+        WHERE polrelid = 'a2a_jobs'::regclass AND polpermissive AND polcmd::text IN ('*', code)
+        GROUP BY command
+    LOOP
+        EXECUTE format('CREATE POLICY %I ON a2a_signals FOR %s TO %s USING (EXISTS (
+            SELECT FROM a2a_tasks t JOIN a2a_task_bodies b ON b.task_id = t.id
+            WHERE t.id = a2a_signals.task_id))',
+            'a2a_' || lower(policy.command) || '_as_tasks', policy.command, policy.roles);
+    END LOOP;
+END IF;
 
 -- The arguments of a2a_apply_v3. They are not the tables' row types, so that tables can grow.
 CREATE TYPE a2a_head_v3 AS (
@@ -190,6 +266,7 @@ DECLARE
     edit jsonb;
     wakes jsonb[];
     job a2a_jobs;
+    earlier text;
     entries bigint;
 BEGIN
     IF cardinality(inserts) > 0 THEN
@@ -282,31 +359,92 @@ BEGIN
         task := side ->> 'id';
         CONTINUE WHEN task = ANY (stale);
         IF side ? 'agent' THEN
-            UPDATE a2a_jobs SET agent = side ->> 'agent', agent_type = NULL WHERE task_id = task;
+            UPDATE a2a_jobs r SET agent = side ->> 'agent', agent_type = NULL, seat = NULL,
+                holds_context = holds_context AND (SELECT count(*) FROM a2a_jobs WHERE agent = side ->> 'agent'
+                    AND owner = r.owner AND context_id = r.context_id AND holds_context) = 0
+            WHERE task_id = task;
             UPDATE a2a_outbox SET agent = side ->> 'agent' WHERE task_id = task;
+        END IF;
+
+        IF side ? 'restored' THEN
+            DELETE FROM a2a_signals WHERE task_id = task;
+            INSERT INTO a2a_signals SELECT task, position, name, key, write_id, payload
+            FROM jsonb_populate_recordset(NULL::a2a_signals, side #> '{restored,signals}');
+        END IF;
+        -- The signal that a job names is the one that its agent was shown.
+        IF side #>> '{signal,edit}' = 'consume' THEN
+            UPDATE a2a_signals SET payload = NULL WHERE task_id = task AND position = (
+                SELECT position FROM a2a_signals WHERE task_id = task AND payload IS NOT NULL
+                    AND name = (SELECT signal FROM a2a_jobs WHERE task_id = task)
+                ORDER BY name, position LIMIT 1);
+        ELSIF side ? 'signal' THEN
+            edit := side -> 'signal';
+            INSERT INTO a2a_signals VALUES (task, (edit -> 'position')::bigint, edit ->> 'name',
+                edit ->> 'key', (edit -> 'write_id')::bigint, edit ->> 'payload');
+            DELETE FROM a2a_signals
+            WHERE task_id = task AND position <= (edit -> 'forget_through')::bigint AND payload IS NULL;
         END IF;
 
         edit := side -> 'run';
         job := jsonb_populate_record(NULL::a2a_jobs, edit);
         job.deadline_ms := coalesce(job.deadline_ms, now_ms + (edit ->> 'deadline_in_ms')::bigint);
+        job.run_at_ms := coalesce(job.run_at_ms, now_ms + (edit ->> 'delay_ms')::bigint);
+        -- A run that has been interrupted goes ahead of every round.
+        IF job.state = 'queued' THEN
+            job.round := -1;
+            job.place := job.accepted_at;
+        END IF;
         CASE edit ->> 'edit'
-        WHEN 'put' THEN
-            DELETE FROM a2a_jobs WHERE task_id = task;
+        WHEN 'put', 'restore' THEN
+            job.owner := side ->> 'owner';
+            job.context_id := side ->> 'context_id';
+            DELETE FROM a2a_jobs WHERE task_id = task
+            RETURNING coalesce(checkpoint, previous_checkpoint) INTO earlier;
+            IF edit ->> 'edit' = 'restore' THEN
+                job.holds_context := job.holds_context AND NOT EXISTS (SELECT FROM a2a_jobs
+                    WHERE agent = job.agent AND owner = job.owner AND context_id = job.context_id
+                        AND holds_context);
+            ELSE
+                job.previous_checkpoint := earlier;
+            END IF;
+            -- An owner's next run goes in the next even round. An owner with none goes in the next odd one.
+            IF edit ->> 'edit' = 'put' AND job.state = 'queued' THEN
+                job.round := coalesce(
+                    (SELECT (round | 1) + 1 FROM a2a_jobs
+                        WHERE agent = job.agent AND owner = job.owner AND round >= 0
+                        ORDER BY round DESC LIMIT 1),
+                    (SELECT (round + 1) | 1 FROM a2a_jobs
+                        WHERE agent = job.agent AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0)
+                            AND state = 'queued' AND coalesce(round, -2) >= 0
+                        ORDER BY coalesce(round, -2) LIMIT 1),
+                    0);
+                job.place := greatest(job.place, (SELECT place + 1 FROM a2a_jobs
+                    WHERE agent = job.agent AND owner = job.owner AND context_id = job.context_id
+                        AND place IS NOT NULL
+                    ORDER BY place DESC LIMIT 1));
+            END IF;
             INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version,
                 attempt, crashes, has_asked, deadline_ms, checkpoint_version, cancel, key_id,
-                headers, prior, checkpoint, checkpoint_task, request, agent_type)
+                headers, prior, checkpoint, checkpoint_task, request, agent_type, run_at_ms, owner,
+                context_id, round, place, holds_context, seat, retries, signal, last_error,
+                previous_checkpoint)
             VALUES (task, job.agent, job.state, job.replica_id, job.accepted_at,
                 job.accepted_version, job.attempt, job.crashes, job.has_asked, job.deadline_ms,
                 job.checkpoint_version, job.cancel, job.key_id, job.headers, job.prior,
-                job.checkpoint, job.checkpoint_task, job.request, job.agent_type);
+                job.checkpoint, job.checkpoint_task, job.request, job.agent_type, job.run_at_ms, job.owner,
+                job.context_id, job.round, job.place, job.holds_context, job.seat, job.retries,
+                job.signal, job.last_error, job.previous_checkpoint);
         WHEN 'update' THEN
             UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id, agent_type = job.agent_type,
                 attempt = job.attempt, crashes = job.crashes, has_asked = job.has_asked,
                 deadline_ms = coalesce(deadline_ms, job.deadline_ms),
-                run_at_ms = now_ms + (edit ->> 'delay_ms')::bigint,
+                run_at_ms = job.run_at_ms, round = job.round, place = job.place, blocked_by = NULL,
+                holds_context = job.holds_context, seat = job.seat, retries = job.retries,
+                signal = job.signal, last_error = job.last_error,
                 refused_since_ms = CASE WHEN edit ->> 'refused_for_ms' IS NOT NULL
                     THEN coalesce(refused_since_ms, now_ms) END,
-                checkpoint_version = coalesce(job.checkpoint_version, checkpoint_version),
+                checkpoint_version = CASE WHEN (edit -> 'is_resumable')::boolean
+                    THEN coalesce(job.checkpoint_version, checkpoint_version) END,
                 checkpoint = coalesce(job.checkpoint, checkpoint),
                 checkpoint_task = CASE WHEN job.checkpoint_version IS NULL
                     THEN coalesce(job.checkpoint_task, checkpoint_task) END
@@ -316,13 +454,24 @@ BEGIN
                 replica_id = CASE job.state WHEN 'stopped'
                     THEN coalesce(replica_id, CASE agent WHEN job.agent THEN job.replica_id END) END,
                 has_asked = false, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL,
-                headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL
+                headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL,
+                round = NULL, place = NULL, blocked_by = NULL, holds_context = false, seat = NULL,
+                signal = NULL, last_error = NULL
             WHERE task_id = task;
         WHEN 'delete' THEN
             DELETE FROM a2a_jobs WHERE task_id = task;
         ELSE
             NULL;
         END CASE;
+
+        -- Whichever comes second, the wait or its signal, makes the job due. A retry waits out its delay.
+        IF side #>> '{signal,edit}' = 'add' OR job.state = 'sleeping' AND job.signal IS NOT NULL THEN
+            UPDATE a2a_jobs r SET run_at_ms = least(run_at_ms, now_ms - 1)
+            WHERE task_id = task AND state || '' = 'sleeping' AND last_error IS NULL AND (
+                SELECT position FROM a2a_signals
+                WHERE task_id = task AND name = r.signal AND payload IS NOT NULL
+                ORDER BY name, position LIMIT 1) IS NOT NULL;
+        END IF;
 
         edit := side -> 'deliveries';
         IF edit -> 'prune' THEN
@@ -471,6 +620,7 @@ BEGIN
     DELETE FROM a2a_outbox WHERE task_id = OLD.id;
     DELETE FROM a2a_receipts WHERE task_id = OLD.id;
     DELETE FROM a2a_timeline WHERE task_id = OLD.id;
+    DELETE FROM a2a_signals WHERE task_id = OLD.id;
     RETURN OLD;
 END
 $$;

@@ -17,26 +17,37 @@ CREATE TABLE IF NOT EXISTS a2a_heartbeats (
 
 -- The large columns come last, so that a search never reads their pages.
 CREATE TABLE IF NOT EXISTS a2a_jobs (
-    task_id            TEXT NOT NULL PRIMARY KEY,
-    agent              TEXT NOT NULL,
-    agent_type         TEXT,
-    state              TEXT NOT NULL,
-    replica_id         INTEGER,
-    accepted_at        INTEGER NOT NULL,
-    accepted_version   INTEGER NOT NULL,
-    attempt            INTEGER NOT NULL,
-    crashes            INTEGER NOT NULL DEFAULT 0,
-    has_asked          INTEGER NOT NULL DEFAULT 0,
-    deadline_ms        INTEGER,
-    run_at_ms          INTEGER,
-    refused_since_ms   INTEGER,
-    checkpoint_version INTEGER,
-    cancel             TEXT,
-    key_id             TEXT,
-    headers            TEXT,
-    prior              TEXT,
-    checkpoint         TEXT,
-    checkpoint_task    TEXT,
+    task_id             TEXT NOT NULL PRIMARY KEY,
+    agent               TEXT NOT NULL,
+    agent_type          TEXT,
+    owner               TEXT NOT NULL DEFAULT '',
+    context_id          TEXT NOT NULL DEFAULT '',
+    state               TEXT NOT NULL,
+    replica_id          INTEGER,
+    accepted_at         INTEGER NOT NULL,
+    accepted_version    INTEGER NOT NULL,
+    attempt             INTEGER NOT NULL,
+    crashes             INTEGER NOT NULL DEFAULT 0,
+    retries             INTEGER NOT NULL DEFAULT 0,
+    has_asked           INTEGER NOT NULL DEFAULT 0,
+    deadline_ms         INTEGER,
+    run_at_ms           INTEGER,
+    refused_since_ms    INTEGER,
+    round               INTEGER,
+    place               INTEGER,
+    blocked_by          TEXT,
+    holds_context       INTEGER NOT NULL DEFAULT 0,
+    seat                INTEGER,
+    signal              TEXT,
+    checkpoint_version  INTEGER,
+    last_error          TEXT,
+    cancel              TEXT,
+    key_id              TEXT,
+    headers             TEXT,
+    prior               TEXT,
+    checkpoint          TEXT,
+    previous_checkpoint TEXT,
+    checkpoint_task     TEXT,
     -- The checks name only today's states, so that a later format can add one.
     CONSTRAINT a2a_running_jobs_are_held CHECK (state <> 'running' OR replica_id IS NOT NULL),
     CONSTRAINT a2a_queued_jobs_are_resumable_or_tied
@@ -46,10 +57,26 @@ CREATE TABLE IF NOT EXISTS a2a_jobs (
     CONSTRAINT a2a_delays_are_for_the_queue
         CHECK (run_at_ms IS NULL OR state NOT IN ('running', 'awaiting-input', 'stopped')),
     CONSTRAINT a2a_stopped_jobs_keep_no_request
-        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL)
+        CHECK (state <> 'stopped' OR deadline_ms IS NULL AND headers IS NULL),
+    CONSTRAINT a2a_sleeping_jobs_can_wake CHECK (state <> 'sleeping'
+        OR replica_id IS NULL AND checkpoint_version IS NOT NULL AND (run_at_ms IS NOT NULL OR signal IS NOT NULL)),
+    CONSTRAINT a2a_queued_jobs_have_a_round_or_are_blocked
+        CHECK (state <> 'queued' OR place IS NOT NULL AND (round IS NULL) <> (blocked_by IS NULL)),
+    CONSTRAINT a2a_only_running_jobs_are_seated CHECK (state = 'running' OR seat IS NULL)
 );
+-- Each index of the queue has a predicate of its own, so that no query is given another's.
 CREATE INDEX IF NOT EXISTS a2a_jobs_queued
-    ON a2a_jobs (agent, coalesce(replica_id, 0), accepted_at) WHERE state = 'queued';
+    ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
+CREATE INDEX IF NOT EXISTS a2a_jobs_by_owner ON a2a_jobs (agent, owner, round) WHERE round IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_by_context
+    ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_blocked ON a2a_jobs (agent, blocked_by, place) WHERE blocked_by IS NOT NULL;
+CREATE UNIQUE INDEX IF NOT EXISTS a2a_one_run_per_context
+    ON a2a_jobs (agent, owner, context_id) WHERE holds_context;
+CREATE UNIQUE INDEX IF NOT EXISTS a2a_one_run_per_seat ON a2a_jobs (agent, owner, seat) WHERE seat IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_sleeping ON a2a_jobs (agent, run_at_ms) WHERE state = 'sleeping';
+CREATE INDEX IF NOT EXISTS a2a_jobs_sleeping_by_type
+    ON a2a_jobs (agent_type) WHERE state = 'sleeping' AND agent_type IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_jobs_held ON a2a_jobs (replica_id) WHERE replica_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_jobs_by_deadline
     ON a2a_jobs (agent, deadline_ms) WHERE deadline_ms IS NOT NULL AND state <> 'running';
@@ -64,6 +91,20 @@ CREATE TRIGGER IF NOT EXISTS a2a_job_deleted AFTER DELETE ON a2a_jobs
 BEGIN
     DELETE FROM a2a_job_requests WHERE task_id = OLD.task_id;
 END;
+
+-- A signal that has been consumed has no payload. Its row stays, so that its key is remembered.
+CREATE TABLE IF NOT EXISTS a2a_signals (
+    task_id  TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    name     TEXT NOT NULL,
+    key      TEXT NOT NULL,
+    write_id INTEGER NOT NULL,
+    payload  TEXT,
+    PRIMARY KEY (task_id, position)
+);
+CREATE UNIQUE INDEX IF NOT EXISTS a2a_signals_by_key ON a2a_signals (task_id, key);
+CREATE INDEX IF NOT EXISTS a2a_signals_pending
+    ON a2a_signals (task_id, name, position) WHERE payload IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS a2a_task_errors (
     task_id    TEXT NOT NULL PRIMARY KEY,
@@ -190,6 +231,7 @@ BEGIN
     DELETE FROM a2a_task_errors WHERE task_id = OLD.id;
     DELETE FROM a2a_jobs WHERE task_id = OLD.id;
     DELETE FROM a2a_outbox WHERE task_id = OLD.id;
+    DELETE FROM a2a_signals WHERE task_id = OLD.id;
     UPDATE a2a_task_counts SET tasks = tasks - 1 WHERE owner IN ('', OLD.owner)
         AND state = OLD.state AND shard = 2 * OLD.shard + (OLD.owner IS NOT NULL);
     DELETE FROM a2a_task_counts WHERE owner IN ('', OLD.owner) AND tasks = 0;
@@ -198,12 +240,15 @@ END;
 -- In format 2 a row counted only while its task had the same lease or, for a wait, the same status.
 -- A run that waited in its replica's memory has no request, and is recovered with those that ran there.
 INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version, attempt,
-    has_asked, deadline_ms, checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task)
+    has_asked, deadline_ms, checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task,
+    owner, context_id, round, place)
 SELECT task_id, agent,
     CASE WHEN phase = 'waiting' THEN 'awaiting-input' WHEN replica_id IS NULL THEN 'queued'
         ELSE 'running' END,
     replica_id, accepted_at, accepted_version, attempt, phase = 'asked', deadline_ms,
-    checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task
+    checkpoint_version, key_id, headers, prior, checkpoint, checkpoint_task,
+    coalesce(owner, ''), context_id, iif(phase <> 'waiting' AND replica_id IS NULL, -1, NULL),
+    iif(phase <> 'waiting' AND replica_id IS NULL, accepted_at, NULL)
 FROM a2a_runs r CROSS JOIN a2a_tasks t ON t.id = r.task_id
 WHERE CASE phase
     WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time

@@ -66,7 +66,7 @@ impl TaskStore for SqlTaskStore {
 
     async fn begin_cancel(&self, task_id: &str) -> Result<Task, A2AError> {
         let cancel = self.write(task_id, Op::Cancel(CancelRequest::default()));
-        let outcome = self.submit("cancel", cancel).await?;
+        let outcome = self.apply("cancel", cancel).await?;
         self.note_returned(&outcome);
         Ok(outcome.into_task(task_id)?)
     }
@@ -114,9 +114,10 @@ impl From<Error> for A2AError {
             Error::NotFound { id } => Self::task_not_found(&id),
             Error::NotCancelable { id, .. } => Self::task_not_cancelable(&id),
             Error::Invalid(reason) => Self::invalid_params(reason),
-            Error::Terminal { .. } | Error::Conflict { .. } => {
+            Error::Terminal { .. } | Error::Ended { .. } | Error::Conflict { .. } => {
                 Self::invalid_request(error.to_string())
             }
+            Error::Full(reason) => Setback::QueueFull.error(reason, None),
             Error::Closed => shutting_down(None),
             Error::Unavailable(_) => {
                 Setback::StoreUnavailable.error(error.into_client_message(), None)

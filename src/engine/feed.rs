@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, broadcast};
+use tokio::sync::{Notify, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::clock::random_id;
@@ -75,6 +75,9 @@ pub(crate) struct Feed {
     has_news: Notify,
     /// Made when the first outbox listens.
     alerts: OnceLock<broadcast::Sender<DeliveryAlert>>,
+    /// Changes when code in this process has submitted a task or sent a signal, so that a handler beside
+    /// it need not wait for its next search.
+    pub new_work: watch::Sender<()>,
     following: Once,
     notifying: Once,
     stop: CancellationToken,
@@ -106,6 +109,7 @@ impl Feed {
             to_notify: Mutex::default(),
             has_news: Notify::new(),
             alerts: OnceLock::new(),
+            new_work: watch::Sender::new(()),
             following: Once::new(),
             notifying: Once::new(),
             stop: CancellationToken::new(),

@@ -136,6 +136,11 @@ impl Follower {
         self.head.is_none_or(|head| head.lease_token.is_some())
     }
 
+    /// The lease's token at the last entry. It is known only once [`Self::try_next`] has given `None`.
+    pub fn lease_token(&self) -> Option<i64> {
+        self.head?.lease_token
+    }
+
     async fn read(&mut self) -> Result<()> {
         let after = self.position;
         let read = log::entries(&self.db, &self.id, after.version, self.rows_per_read).await?;

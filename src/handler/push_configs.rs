@@ -19,7 +19,7 @@ pub(super) async fn create(
 ) -> Result<TaskPushNotificationConfig, A2AError> {
     let row = store.push_configs().row_to_deliver(&mut config, false).await?;
     let write = identity.write(store, &config.task_id, Op::Push(PushEdit::Save(row)));
-    store.submit("save_push_config", write).await?;
+    store.apply("save_push_config", write).await?;
     Ok(config)
 }
 

@@ -281,7 +281,8 @@ impl ReplicaHandlerBuilder {
     }
 
     /// Lets a turn go on at another replica when its own dies or shuts down, from its last
-    /// checkpoint. `None` turns that off, and such a task fails.
+    /// checkpoint. `None` turns that off, and such a task fails. So does one whose agent
+    /// [waits](crate::manual::waiting).
     ///
     /// It is on for a [`DurableAgent`], and off for an `AgentExecutor`, which has no checkpoints and
     /// would start its turn again. [The manual](crate::manual::resuming) says what may repeat.
@@ -292,22 +293,49 @@ impl ReplicaHandlerBuilder {
 
     /// How many agents this replica runs at once, from 1 to 1,000,000. Default: any number.
     ///
-    /// Further messages are stored, show SUBMITTED and start in order: here or, with
-    /// [resuming](Self::resume), on any replica that has room.
+    /// Further messages are stored and show SUBMITTED. They start here or, with [resuming](Self::resume), on
+    /// any replica that has room. Owners take turns, and each one's messages start in order.
     pub fn max_runs(mut self, runs: usize) -> Self {
         self.runs.max_runs = Some(runs.clamp(1, MOST_RUNS));
         self
     }
 
-    /// How many messages may wait under [`Self::max_runs`]: on this replica or, with resuming, for
-    /// the whole agent. Further ones are refused, and not stored. Default: 1,000. At most 1,000,000.
+    /// How many of one owner's runs may be at work at once, on all of this agent's replicas. Further ones
+    /// wait in the queue. From 1 to 1,000,000. Default: any number.
+    ///
+    /// A run that sleeps or waits does not count. Tasks without an owner count as one owner's.
+    pub fn max_runs_per_owner(mut self, runs: usize) -> Self {
+        self.runs.lines.max_runs_per_owner = Some(runs.clamp(1, MOST_RUNS));
+        self
+    }
+
+    /// Runs the messages of a context one at a time and in order, on all of this agent's replicas. Each
+    /// owner has contexts of their own.
+    ///
+    /// A run keeps its context while it sleeps or waits, and gives it up when its turn ends, as it does
+    /// with a question.
+    pub fn one_run_per_context(mut self) -> Self {
+        self.runs.lines.one_run_per_context = true;
+        self
+    }
+
+    /// How many of one owner's messages may wait in the queue: on this replica or, with resuming, for the
+    /// whole agent. Further ones are refused, and not stored, but the answer to a question never is.
+    /// Tasks without an owner count as one owner's. Default: 1,000. At most 1,000,000.
     pub fn max_queued(mut self, messages: usize) -> Self {
         self.runs.max_queued = messages.min(MOST_RUNS);
         self
     }
 
-    /// Fails a task whose turn has not ended this long after its agent first started, crashes and
-    /// hand-overs included. The agent is stopped as by a cancel. Default: no limit.
+    /// As [`Self::max_queued`], for all owners together. Default: 100,000, or `max_queued` if that is more.
+    /// At most 1,000,000.
+    pub fn max_queued_total(mut self, messages: usize) -> Self {
+        self.runs.max_queued_total = Some(messages.min(MOST_RUNS));
+        self
+    }
+
+    /// Fails a task whose turn has not ended this long after its agent first started. Crashes,
+    /// hand-overs, sleeps and other waits count. The agent is stopped as by a cancel. Default: no limit.
     pub fn run_for(mut self, time: Duration) -> Self {
         self.runs.run_for = Some(time.min(LONGEST_WAIT));
         self

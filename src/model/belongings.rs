@@ -6,6 +6,7 @@ use super::mutation::{Related, RestoredRows};
 use super::receipt::ReceiptRow;
 use super::row::TaskRow;
 use super::run::{JobState, NO_REPLICA, RunEdit, RunRow, WholeJob};
+use super::signal::SignalRow;
 use super::timeline::TimelineRow;
 use crate::error::{Error, Result};
 
@@ -14,6 +15,7 @@ pub(crate) struct Belongings {
     pub job: Option<Box<WholeJob>>,
     pub deliveries: Vec<CarriedDelivery>,
     pub receipts: Vec<ReceiptRow>,
+    pub signals: Vec<SignalRow>,
     pub timeline: Vec<TimelineRow>,
     pub last_error: Option<String>,
 }
@@ -36,7 +38,8 @@ impl Belongings {
     /// About how many bytes its large parts take.
     pub fn len(&self) -> usize {
         let small_rows = self.deliveries.len() + self.receipts.len() + self.timeline.len();
-        self.job.as_ref().map_or(0, |job| job.len()) + 256 * small_rows
+        let signals: usize = self.signals.iter().map(SignalRow::len).sum();
+        self.job.as_ref().map_or(0, |job| job.len()) + signals + 256 * small_rows
     }
 
     /// Adds it to the write that restores its task as `row`. A task that is replaced keeps its own
@@ -54,11 +57,11 @@ impl Belongings {
         if self.job.is_some() || !self.deliveries.is_empty() {
             row.events_from = Some(row.version + 1);
         }
-        if !self.deliveries.is_empty() || !self.receipts.is_empty() {
+        if !self.deliveries.is_empty() || !self.receipts.is_empty() || !self.signals.is_empty() {
             let deliveries =
                 self.deliveries.iter().map(|it| it.restored(row, now / 1_000_000)).collect();
-            related.restored =
-                Some(Box::new(RestoredRows { deliveries, receipts: self.receipts.clone() }));
+            let (receipts, signals) = (self.receipts.clone(), self.signals.clone());
+            related.restored = Some(Box::new(RestoredRows { deliveries, receipts, signals }));
         }
         if self.last_error.is_some() {
             related.last_error = Some(self.last_error.clone());
@@ -70,13 +73,17 @@ impl Belongings {
     }
 }
 
-/// No replica holds a run in the copy. One that can be resumed is queued. Any other is as if its replica
+/// No replica holds a run in the copy. One that can be resumed is queued, or sleeps on. Any other is as if its replica
 /// had died, so a server closes or fails it, and announces that.
 fn restored_job(job: &WholeJob, task: &mut TaskRow) -> Result<Box<WholeJob>> {
     let (mut job, is_open) = (Box::new(job.clone()), job.row.state.is_open());
-    let run = job.row.clone();
+    let run = RunRow { seat: None, run_at_ms: None, ..job.row.clone() };
     job.row = match run.state {
-        _ if !is_open => RunRow { replica_id: None, has_asked: false, ..run },
+        _ if !is_open => RunRow { replica_id: None, has_asked: false, holds_context: false, ..run },
+        JobState::Sleeping if run.is_resumable && !run.has_asked => {
+            let run_at_ms = job.row.run_at_ms.or(run.signal.is_none().then_some(0));
+            RunRow { state: JobState::Sleeping, run_at_ms, ..run.queued() }
+        }
         state if run.is_resumable && !run.has_asked => {
             let attempt = run.attempt.saturating_add(i64::from(state == JobState::Running));
             RunRow { attempt, ..run.queued() }
@@ -92,7 +99,7 @@ fn restored_job(job: &WholeJob, task: &mut TaskRow) -> Result<Box<WholeJob>> {
     // See `TaskRow::is_leased_by_import`.
     task.lease_token = (is_open && task.ended_at.is_none()).then_some(task.write_id);
     match job.row.check_against(task) {
-        Ok(()) if job.row.state != JobState::Queued || job.request.is_some() => Ok(job),
+        Ok(()) if !job.row.is_resumable || !is_open || job.request.is_some() => Ok(job),
         _ => Err(Error::Invalid("its run lacks its request, or does not fit its state".to_owned())),
     }
 }

@@ -2,6 +2,7 @@
 
 use a2a::Task;
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
 use super::limits::{self, Inspection};
 use super::row::{Labels, Metadata, Payload};
@@ -46,6 +47,11 @@ pub(crate) fn labels(metadata: Option<&Metadata>) -> Labels {
         .filter(|(key, value)| limits::is_key(key) && limits::is_key(value))
         .map(|(key, value)| (key.clone(), value.to_owned()))
         .collect()
+}
+
+/// SHA-256 of the value's JSON, in hex.
+pub(crate) fn hash(value: &impl Serialize) -> Result<String> {
+    Ok(hex::encode(Sha256::digest(to_json(value)?)))
 }
 
 pub(crate) fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String> {

@@ -81,7 +81,8 @@ pub(crate) struct DeliveryTrouble {
 pub(crate) struct StoredDelivery {
     pub row: DeliveryRow,
     pub head: Position,
-    pub is_leased: bool,
+    /// Whether its task's agent is at work now.
+    pub is_running: bool,
     pub has_ended: bool,
     pub now_ms: i64,
 }
@@ -105,7 +106,7 @@ pub(crate) enum Next {
     Renew {
         period_ms: i64,
     },
-    /// All was sent. If the task has moved on or its turn is open, it is due after the pause.
+    /// All was sent. If the task has moved on or its agent is at work, it is due after the pause.
     Rest {
         pause_ms: i64,
     },
@@ -234,7 +235,7 @@ impl StoredDelivery {
                 row.is_finished = true;
                 None
             }
-            Next::Rest { pause_ms } => (is_behind || self.is_leased).then_some(pause_ms),
+            Next::Rest { pause_ms } => (is_behind || self.is_running).then_some(pause_ms),
             Next::Renew { period_ms } => Some(period_ms),
             Next::Yield { pause_ms } => Some(pause_ms),
             Next::Retry { give_up_after_ms, random, pause_ms } => {

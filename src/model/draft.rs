@@ -79,6 +79,10 @@ impl Draft {
         &self.task
     }
 
+    pub fn has_artifact(&self, id: &str) -> bool {
+        self.artifacts.contains_key(id)
+    }
+
     pub fn version(&self) -> i64 {
         self.row.version
     }
@@ -146,6 +150,14 @@ impl Draft {
         let payload = self.extend(Some(&status), None, now)?;
         self.record(payload, Some((event, text)), weight);
         Ok(())
+    }
+
+    /// A task shows WORKING while its run waits.
+    pub fn show_working(&mut self, now: i64) -> Result<()> {
+        match self.task.status.state {
+            TaskState::Working => Ok(()),
+            _ => self.set_status(TaskState::Working, None, now),
+        }
     }
 
     /// Closes the turn and leaves the task open. A version without an event tells readers so.
@@ -224,6 +236,7 @@ impl Draft {
             labels: relabels.then(|| labels(self.task.metadata.as_ref())),
             run: None,
             receipt: None,
+            consumes_signal: false,
             last_error: None,
             cause,
             segment: (rewrite != Some(Rewrite::Diverged)).then(|| Arc::new(segment)),

@@ -11,6 +11,7 @@ pub(crate) const LONGEST_DELAY_MS: i64 = 60_000;
 const UNREADABLE_FOR_MS: i64 = 24 * 60 * 60 * 1000;
 
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub(crate) enum Fate {
     /// No replica holds it, so there is nothing to recover.
     Stay,

@@ -49,6 +49,14 @@ pub(crate) fn check_owner(owner: &str) -> Result<()> {
     }
 }
 
+/// An empty key is most likely an unset variable, and would make every later call a repeat.
+pub(crate) fn check_idempotency_key(what: &str, key: &str) -> Result<()> {
+    match key {
+        "" => Err(Error::Invalid(format!("the {what} is empty"))),
+        _ => check_key(what, key),
+    }
+}
+
 pub(crate) fn check_agent(name: &str) -> Result<()> {
     match name.contains('\0') || name.chars().nth(MAX_NAME_CHARS).is_some() {
         true => Err(Error::Invalid(format!(

@@ -9,6 +9,7 @@ use super::push::PushRow;
 use super::receipt::{ReceiptEdit, ReceiptRow};
 use super::row::{ChangeRow, Labels, Payload, TaskRow};
 use super::run::RunEdit;
+use super::signal::{SignalEdit, SignalRow};
 use super::timeline::TimelineRow;
 
 /// A mutation is *stale*, and does nothing, unless the task's row is still as it was planned against.
@@ -55,6 +56,7 @@ pub(crate) struct Related {
     pub run: Option<RunEdit>,
     pub deliveries: Option<DeliveryEdit>,
     pub receipt: Option<ReceiptEdit>,
+    pub signal: Option<SignalEdit>,
     pub restored: Option<Box<RestoredRows>>,
     /// Whether the task's job and deliveries pass to its agent.
     pub follows_agent: bool,
@@ -64,11 +66,24 @@ pub(crate) struct Related {
     pub timeline: Vec<TimelineRow>,
 }
 
+impl Related {
+    /// The bytes of its large parts.
+    fn len(&self) -> usize {
+        let added = match &self.signal {
+            Some(SignalEdit::Add { row, .. }) => Some(row),
+            _ => None,
+        };
+        let signals = self.restored.iter().flat_map(|it| &it.signals).chain(added);
+        self.run.as_ref().map_or(0, RunEdit::len) + signals.map(SignalRow::len).sum::<usize>()
+    }
+}
+
 /// The rows that an import writes whole.
 #[derive(Serialize)]
 pub(crate) struct RestoredRows {
     pub deliveries: Vec<DeliveryRow>,
     pub receipts: Vec<ReceiptRow>,
+    pub signals: Vec<SignalRow>,
 }
 
 impl Mutation {
@@ -135,6 +150,6 @@ impl Mutation {
     pub fn len(&self) -> usize {
         self.body().map_or(0, Payload::len)
             + self.changes().iter().map(ChangeRow::len).sum::<usize>()
-            + self.related().and_then(|it| it.run.as_ref()).map_or(0, RunEdit::len)
+            + self.related().map_or(0, Related::len)
     }
 }

@@ -9,6 +9,7 @@ use super::delivery::Announce;
 use super::mutation::{Content, Mutation, Related};
 use super::push::PushRow;
 use super::row::{Stamp, TaskRow};
+use super::signal::SignalTally;
 use super::time;
 use super::write::{Edit, Expect, Op, Outcome, Snapshot, TaskView, Write};
 use crate::error::{ConflictReason, Error};
@@ -25,7 +26,16 @@ pub(crate) enum PlanError {
     NeedsTask,
     /// The caller must read the task's push configs, and plan again.
     NeedsPushConfigs,
+    /// The caller must read the tally of the task's signals for this key, and plan again.
+    NeedsSignals(String),
     Refused(Error),
+}
+
+/// What the caller has read beside the task, because the planner asked for it.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub push: Option<Vec<PushRow>>,
+    pub signals: Option<SignalTally>,
 }
 
 impl From<Error> for PlanError {
@@ -102,13 +112,13 @@ pub(crate) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// `view` is `None` if there is no such task, and `push` if its configs have not been read.
-    pub fn plan(mut self, view: Option<&TaskView>, push: Option<&[PushRow]>) -> Planned {
+    /// `view` is `None` if there is no such task.
+    pub fn plan(mut self, view: Option<&TaskView>, extras: &Extras) -> Planned {
         let before = view.map(|view| view.row.stamp());
         self.revision = Stamp::next_revision(before, self.write.op.is_edit(), self.revision);
         let plan = match view {
             Some(view) if view.row.is_visible_to(&self.write.scope) => {
-                self.plan_present(view, push)
+                self.plan_present(view, extras)
             }
             // Ids are unique across owners and agents, so a foreign task can be hidden but not replaced.
             Some(_) if matches!(self.write.op, Op::Create(_) | Op::Put(_) | Op::Restore(_)) => {
@@ -130,9 +140,12 @@ impl Planner<'_> {
                 None => Err(Error::not_found(&write.id).into()),
             },
             Op::Advance(_) => Err(Error::conflict(&write.id, ConflictReason::LeaseLost).into()),
-            Op::Update(..) | Op::Modify(..) | Op::Edit(_) | Op::Cancel(_) | Op::Push(_) => {
-                Err(Error::not_found(&write.id).into())
-            }
+            Op::Update(..)
+            | Op::Modify(..)
+            | Op::Edit(_)
+            | Op::Cancel(_)
+            | Op::Push(_)
+            | Op::Signal(_) => Err(Error::not_found(&write.id).into()),
             Op::Delete
             | Op::EndTurn { .. }
             | Op::Expire { .. }
@@ -142,8 +155,8 @@ impl Planner<'_> {
         }
     }
 
-    fn plan_present(self, view: &TaskView, push: Option<&[PushRow]>) -> Planned {
-        let (write, row) = (self.write, &view.row);
+    fn plan_present(self, view: &TaskView, extras: &Extras) -> Planned {
+        let (write, row, push) = (self.write, &view.row, extras.push.as_deref());
         match &write.op {
             Op::Create(_) => Err(self.already_exists()),
             Op::Restore(restore) if !restore.replace => Err(self.already_exists()),
@@ -202,6 +215,7 @@ impl Planner<'_> {
                     }
                 }
             }
+            Op::Signal(signal) => self.signal(view, signal, extras.signals),
             Op::Trim { kept_before } => self.trim(view, *kept_before),
             Op::Assign(agent) if row.agent.as_deref() != Some(agent) => {
                 let row = TaskRow { agent: Some(agent.to_string()), ..row.clone() };

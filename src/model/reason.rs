@@ -12,6 +12,8 @@ use a2a::{Message, Part, Role};
 /// | `replica-lost` | The server that ran it stopped responding |
 /// | `shutdown` | The server that ran it shut down |
 /// | `too-many-attempts` | It crashed as often as allowed, without saving a new checkpoint |
+/// | `too-many-retries` | It was retried as often as allowed, without saving a new checkpoint |
+/// | `resuming-off` | Its agent asked to sleep, wait or retry on a server with resuming off |
 /// | `not-resumed` | It waited to be resumed, and no server of its agent has resuming on |
 /// | `unreadable` | For a day, no server could read its checkpoint, its request or its headers |
 /// | `not-copied` | It is in a copy that was made without runs |
@@ -30,6 +32,8 @@ pub(crate) enum Reason {
     ReplicaLost,
     Shutdown,
     TooManyAttempts,
+    TooManyRetries,
+    ResumingOff,
     NotResumed,
     Unreadable,
     NotCopied,
@@ -79,6 +83,12 @@ impl Reason {
             Self::TooManyAttempts => {
                 ("too-many-attempts", "The task was interrupted too many times.")
             }
+            Self::TooManyRetries => ("too-many-retries", "The agent failed too many times."),
+            Self::ResumingOff => (
+                "resuming-off",
+                "The agent cannot sleep, wait or retry, because resuming is off. \
+                 Turn it on with `ReplicaHandlerBuilder::resume`.",
+            ),
             Self::NotResumed => ("not-resumed", "No server could go on with this task."),
             Self::Unreadable => ("unreadable", "No server could read this task's saved state."),
             Self::NotCopied => ("not-copied", "This task was copied without its run."),
@@ -102,7 +112,15 @@ impl Reason {
     /// Whether the agent's `cancel` is called, so that it can stop work that it has begun elsewhere.
     pub fn is_told_to_agent(self) -> bool {
         use Reason::*;
-        matches!(self, TooManyAttempts | NotResumed | Unreadable | RunDeadline | InputDeadline)
+        matches!(
+            self,
+            TooManyAttempts
+                | TooManyRetries
+                | NotResumed
+                | Unreadable
+                | RunDeadline
+                | InputDeadline
+        )
     }
 
     /// The message of the FAILED status.

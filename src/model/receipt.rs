@@ -2,10 +2,10 @@
 
 use a2a::Message;
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 
-use super::body::to_json;
-use super::limits::Inspection;
+use super::body::hash;
+use super::limits::{Inspection, check_idempotency_key};
+use super::time::CENTURY;
 use crate::error::{Error, Result};
 
 /// Clients send ids such as `1` or `msg-001` for different messages.
@@ -41,10 +41,14 @@ impl Receipt {
         let key = (scope.agent, scope.owner, scope.tenant, &message.task_id, &message.message_id);
         Ok(Some(Self { key: hash(&key)?, content: hash(&content)?, keep_ms }))
     }
-}
 
-fn hash(value: &impl Serialize) -> Result<String> {
-    Ok(hex::encode(Sha256::digest(to_json(value)?)))
+    /// For a task that is submitted with an idempotency key. It lasts as long as the task, and does not
+    /// compare content: a sender that is run again may word its message in another way.
+    pub fn of_key(key: &str, agent: &str, owner: Option<&str>) -> Result<Self> {
+        check_idempotency_key("submission's key", key)?;
+        let keep_ms = CENTURY.as_millis() as i64;
+        Ok(Self { key: hash(&(agent, owner, key))?, content: String::new(), keep_ms })
+    }
 }
 
 /// `version` is the one that accepted the message.

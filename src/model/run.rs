@@ -6,6 +6,8 @@ use a2a::{Message, TaskStatus};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::body::to_json;
+use super::limits::Inspection;
 use super::push::PushRow;
 use super::reason::Reason;
 use super::receipt::Receipt;
@@ -21,6 +23,8 @@ pub(crate) enum JobState {
     Queued,
     #[default]
     Running,
+    /// It waits for a time or a signal, and no replica holds it.
+    Sleeping,
     /// The turn is over, and its task waits for an answer.
     AwaitingInput,
     /// Its task has ended without the agent, which has yet to be told.
@@ -29,14 +33,14 @@ pub(crate) enum JobState {
 
 impl JobState {
     pub fn is_open(self) -> bool {
-        matches!(self, Self::Queued | Self::Running)
+        matches!(self, Self::Queued | Self::Running | Self::Sleeping)
     }
 }
 
 /// The replica of a run whose real one is unknown. It has no heartbeat, so such a run is recovered.
 pub(crate) const NO_REPLICA: i64 = 0;
 
-/// The small columns of a row of `a2a_jobs`. Its task is leased while it is queued or running.
+/// The small columns of a row of `a2a_jobs`. Its task is leased while it is queued, running or sleeping.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub(crate) struct RunRow {
     pub agent: String,
@@ -47,19 +51,30 @@ pub(crate) struct RunRow {
     /// When the turn's message was stored, and in which version. The planner sets both.
     pub accepted_at: i64,
     pub accepted_version: i64,
-    /// One more than the crashes so far.
+    /// One more than the crashes so far. Zero for a task that was submitted from code and has not started,
+    /// which even a replica that does not resume may claim.
     pub attempt: i64,
     /// The crashes since it last saved a different checkpoint.
     pub crashes: i64,
+    /// The retries since it last slept, waited or saved a different checkpoint.
+    pub retries: i64,
     /// The agent's latest status asks for input. If its replica dies now, nothing is lost.
     pub has_asked: bool,
     /// Counted from the read or the write. An update never moves a deadline that is set.
     pub deadline_in_ms: Option<i64>,
-    /// How long after the write a queued run may be claimed. It is not read back.
+    /// When a queued or sleeping run is due, on the database's clock.
+    pub run_at_ms: Option<i64>,
+    /// The same, counted from the write. It is not read back.
     pub delay_ms: Option<i64>,
+    /// The signal that it sleeps for. After that, the signal that its agent is shown, until it is consumed.
+    pub signal: Option<String>,
+    /// The error that it sleeps to try again after.
+    pub last_error: Option<String>,
+    /// See `line.rs`.
+    pub holds_context: bool,
+    pub seat: Option<i64>,
     /// How long replicas have been unable to read it. An update never moves the start of that time.
     pub refused_for_ms: Option<i64>,
-    #[serde(skip)]
     pub is_resumable: bool,
 }
 
@@ -89,6 +104,7 @@ pub(crate) struct WholeJob {
     pub headers: Option<String>,
     pub prior: Option<String>,
     pub checkpoint: Option<String>,
+    pub previous_checkpoint: Option<String>,
     /// The task at the checkpoint, unless that is the task as it is now.
     pub checkpoint_task: Option<String>,
     pub cancel: Option<String>,
@@ -101,6 +117,7 @@ impl WholeJob {
             &self.headers,
             &self.prior,
             &self.checkpoint,
+            &self.previous_checkpoint,
             &self.checkpoint_task,
             &self.cancel,
         ];
@@ -116,6 +133,18 @@ pub(crate) struct RequestJson {
     pub metadata: Option<Metadata>,
     pub tenant: Option<String>,
     pub is_streaming: bool,
+}
+
+impl RequestJson {
+    pub fn encode(&self, max_bytes: usize) -> Result<String> {
+        let mut inspection = Inspection::default();
+        inspection.task_metadata(self.metadata.as_ref())?;
+        inspection.history(std::slice::from_ref(&self.message))?;
+        match to_json(self)? {
+            json if json.len() <= max_bytes => Ok(json),
+            _ => Err(Error::Invalid("the request is larger than a task may be".to_owned())),
+        }
+    }
 }
 
 /// Decodes a part of a stored run. The error leaves out serde's message, which could quote a
@@ -144,6 +173,7 @@ pub(crate) enum CheckpointEdit {
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(tag = "edit", rename_all = "snake_case")]
 pub(crate) enum RunEdit {
+    /// Opens a turn. The last checkpoint of the job that it replaces becomes its previous one.
     Put {
         #[serde(flatten)]
         row: RunRow,
@@ -156,7 +186,6 @@ pub(crate) enum RunEdit {
         #[serde(flatten)]
         checkpoint: Option<CheckpointEdit>,
     },
-    #[serde(rename = "put")]
     Restore(Box<WholeJob>),
     /// Ends the turn and keeps only its checkpoint. See [`Self::awaiting`] and [`Self::stopping`].
     Close {
@@ -195,6 +224,15 @@ impl RunEdit {
         if reason.is_told_to_agent() { Self::stopping(None, Some(teller)) } else { Self::Delete }
     }
 
+    /// The row that it gives the job, unless it ends the turn.
+    pub fn row(&self) -> Option<&RunRow> {
+        match self {
+            Self::Put { row, .. } | Self::Update { row, .. } => Some(row),
+            Self::Restore(job) => Some(&job.row),
+            Self::Close { .. } | Self::Delete => None,
+        }
+    }
+
     /// The request that it stores, as JSON.
     #[cfg(feature = "sqlite")]
     pub fn request(&self) -> Option<&str> {
@@ -229,6 +267,9 @@ impl RunRow {
         Self {
             state: JobState::Running,
             replica_id: Some(replica_id),
+            attempt: self.attempt.max(1),
+            run_at_ms: None,
+            last_error: None,
             deadline_in_ms: self.deadline_in_ms.or(run_for.map(|time| time.as_millis() as i64)),
             ..self
         }
@@ -237,7 +278,7 @@ impl RunRow {
     /// Every write keeps a job and its task in step, so only damage can fail this.
     pub fn check_against(&self, task: &TaskRow) -> Result<()> {
         let agrees = match self.state {
-            JobState::Queued | JobState::Running => task.lease_token.is_some(),
+            JobState::Queued | JobState::Running | JobState::Sleeping => task.lease_token.is_some(),
             JobState::AwaitingInput => task.lease_token.is_none() && is_interrupted(&task.state),
             JobState::Stopped => task.lease_token.is_none(),
         };
@@ -249,11 +290,12 @@ impl RunRow {
 
     /// The row of a resumable run once it is back in the queue.
     pub fn queued(self) -> Self {
-        Self { state: JobState::Queued, replica_id: None, refused_for_ms: None, ..self }
+        let (replica_id, seat, run_at_ms, refused_for_ms) = (None, None, None, None);
+        Self { state: JobState::Queued, replica_id, seat, run_at_ms, refused_for_ms, ..self }
     }
 }
 
-/// Stores a client's message and opens its turn, in one commit.
+/// Stores a message and opens its turn, in one commit.
 pub(crate) struct Accept {
     pub message: Message,
     /// The context of a new task. `None` if the message continues a task.
@@ -261,7 +303,7 @@ pub(crate) struct Accept {
     pub run: RunRow,
     pub lease_token: i64,
     pub stored_request: Option<StoredRequest>,
-    pub push: Option<PushRow>,
+    pub push: Vec<PushRow>,
     pub receipt: Option<Receipt>,
 }
 

@@ -8,7 +8,7 @@ use super::event::status_of;
 use super::log::Position;
 use super::mutation::Mutation;
 use super::plan::Plan;
-use super::run::RunEdit;
+use super::run::{JobState, RunEdit};
 use super::state::{is_interrupted, state_name};
 use super::timeline::{Cause, MAX_ENTRIES, TimelineRow};
 use super::write::{Op, Write};
@@ -21,13 +21,19 @@ impl Plan {
         let (after, has_ended) =
             (before.map(|row| row.position()), before.is_some_and(|row| row.ended_at.is_some()));
         self.amended(|row, related| {
+            // The outbox follows a task only while its agent runs, and a claim makes no version.
+            let is_claimed = related
+                .run
+                .as_ref()
+                .and_then(RunEdit::row)
+                .is_some_and(|run| run.state == JobState::Running);
             let may_have_configs = after.is_some() || related.push.is_some();
             let agent = match announce {
                 Announce::Register(agent) if may_have_configs && !has_ended => Some(agent),
                 _ => None,
             };
             let wake = match announce {
-                Announce::Wake => may_have_some && after != Some(row.position()),
+                Announce::Wake => may_have_some && (after != Some(row.position()) || is_claimed),
                 Announce::Register(_) => may_have_some || agent.is_some(),
                 Announce::Nothing => false,
             };

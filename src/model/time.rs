@@ -1,9 +1,14 @@
 //! Times as the tables hold them. The store's own instants are nanoseconds since 1970.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Datelike, SecondsFormat, Utc};
 use time::OffsetDateTime;
 
 use crate::error::{Error, Result};
+
+/// Longer waits are cut to this, so that the time at which they end can be stored.
+pub(crate) const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 60 * 60);
 
 /// Sorts before every status time, and after the lack of one.
 pub(crate) const START_OF_TIME: &str = "0";

@@ -17,6 +17,9 @@ pub(crate) enum Cause {
     Import,
     Claim,
     Rewind,
+    Sleep,
+    WaitForSignal,
+    Retry,
     /// The handler failed the task, or put its turn back in the queue.
     Handler(Reason),
 }
@@ -31,6 +34,9 @@ impl Cause {
             Self::Import => "import",
             Self::Claim => "claim",
             Self::Rewind => "rewind",
+            Self::Sleep => "sleep",
+            Self::WaitForSignal => "wait",
+            Self::Retry => "retry",
             Self::Handler(reason) => reason.code(),
         }
     }

@@ -12,6 +12,7 @@ use super::push::{PushEdit, PushRow};
 use super::receipt::ReceiptEdit;
 use super::row::TaskRow;
 use super::run::{Accept, CancelRequest, JobState, Prior, RunEdit, RunRow, StoredRequest};
+use super::signal::{SignalEdit, SignalRow, SignalTally};
 use super::state::is_interrupted;
 use super::time;
 use super::write::Progress;
@@ -52,9 +53,9 @@ impl Planner<'_> {
         if lease_token.is_some() && !is_interrupted(state) {
             return Ok(Plan::leaving(Some(view)));
         }
-        let configs = match accept.push {
-            Some(_) => push.ok_or(PlanError::NeedsPushConfigs)?,
-            None => &[],
+        let configs = match accept.push.is_empty() {
+            true => &[],
+            false => push.ok_or(PlanError::NeedsPushConfigs)?,
         };
         let mut task = loaded(view)?.clone();
         let history = task.history.get_or_insert_default();
@@ -105,7 +106,11 @@ impl Planner<'_> {
             Content::Fold { .. } => (row.trim_version, row.trim_since) = (None, None),
             _ => {}
         }
+        // Whoever closes a turn that has asked, its agent has got past its signal.
+        let awaits_input =
+            matches!(progress.run, Some(RunEdit::Close { state: JobState::AwaitingInput, .. }));
         let related = Related {
+            signal: (progress.consumes_signal || awaits_input).then_some(SignalEdit::Consume),
             labels: progress.labels.clone(),
             run: progress.run.clone(),
             receipt: progress.receipt.clone(),
@@ -134,6 +139,24 @@ impl Planner<'_> {
         self.advance(view, &Progress { run, ..progress })
     }
 
+    /// A signal whose key is known changes nothing, even once its task has ended.
+    pub(super) fn signal(
+        self,
+        view: &TaskView,
+        signal: &SignalRow,
+        tally: Option<SignalTally>,
+    ) -> Planned {
+        let tally = tally.ok_or_else(|| PlanError::NeedsSignals(signal.key.clone()))?;
+        if let Some(write_id) = tally.sent_by {
+            let mut plan = Plan::leaving(Some(view));
+            // An earlier try, whose reply was lost, may have sent it.
+            plan.outcome.changed = write_id == signal.write_id;
+            return Ok(plan);
+        }
+        let signal = Some(signal.add_to(&view.row, tally)?);
+        self.touch(view, view.row.clone(), Related { signal, ..Related::default() })
+    }
+
     /// Whoever then deletes the job tells the agent, so that it is told once.
     pub(super) fn cancel(self, view: &TaskView, request: &CancelRequest) -> Planned {
         let message = match &request.reason {
@@ -160,7 +183,10 @@ impl Planner<'_> {
         configs: &[PushRow],
         prior: Option<Prior>,
     ) -> Planned {
-        let push = accept.push.clone().map(|new| PushEdit::Save(new).apply(configs)).transpose()?;
+        let mut push = None;
+        for new in &accept.push {
+            push = Some(PushEdit::Save(new.clone()).apply(push.as_deref().unwrap_or(configs))?);
+        }
         let stored_prior =
             accept.stored_request.as_ref().and(prior.as_ref()).map(to_json).transpose()?;
         plan.outcome.prior = prior.map(Box::new);

@@ -14,8 +14,9 @@ use super::push::{PushEdit, PushRow};
 use super::reason::Reason;
 use super::receipt::ReceiptEdit;
 use super::row::{Labels, TaskRow};
-use super::run::{Accept, CancelRequest, Prior, RunEdit, RunRow};
+use super::run::{Accept, CancelRequest, JobState, Prior, RunEdit, RunRow};
 use super::scope::Scope;
+use super::signal::SignalRow;
 use super::timeline::Cause;
 use crate::error::{Error, Result};
 
@@ -57,7 +58,7 @@ impl Write {
             return None;
         };
         let may_be_unclaimed = match &self.op {
-            Op::Accept(accept) => existed || accept.push.is_some(),
+            Op::Accept(accept) => existed || !accept.push.is_empty(),
             // While an agent runs, the outbox holds the claims that it took at its message.
             Op::Advance(progress) => progress.cause.is_some(),
             _ => true,
@@ -86,6 +87,7 @@ impl Write {
             Op::Cancel(CancelRequest { reason: Some(reason), .. }) => {
                 inspection.history(std::slice::from_ref(reason))?
             }
+            Op::Signal(signal) => inspection.weight = signal.len(),
             _ => {}
         }
         Ok(inspection.weight)
@@ -121,6 +123,7 @@ pub(crate) enum Op {
         wait_ms: Option<i64>,
     },
     Push(PushEdit),
+    Signal(SignalRow),
     /// Gives the task, its job and its deliveries to this agent.
     Assign(Arc<str>),
     /// Drops change rows that were kept for subscribers since before this time.
@@ -144,6 +147,19 @@ impl Op {
 
     pub fn deletes(&self) -> bool {
         matches!(self, Self::Delete | Self::Expire { .. })
+    }
+
+    /// Whether its task's run is then left to wait, for any replica to claim later.
+    pub fn leaves_run_waiting(&self) -> bool {
+        let waits = |run: &RunRow| run.is_resumable && run.state != JobState::Running;
+        match self {
+            Self::Accept(accept) => waits(&accept.run),
+            Self::Advance(progress) => {
+                progress.run.as_ref().and_then(RunEdit::row).is_some_and(waits)
+            }
+            Self::Signal(_) => true,
+            _ => false,
+        }
     }
 
     /// The events that it commits, if it holds them.
@@ -171,6 +187,7 @@ pub(crate) struct Progress {
     pub labels: Option<Labels>,
     pub run: Option<RunEdit>,
     pub receipt: Option<ReceiptEdit>,
+    pub consumes_signal: bool,
     pub last_error: Option<String>,
     pub segment: Option<Arc<Segment>>,
     /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
@@ -190,6 +207,7 @@ impl Progress {
             labels: None,
             run: Some(RunEdit::Update { row: run, checkpoint: None }),
             receipt: None,
+            consumes_signal: false,
             last_error: None,
             segment: None,
             snapshot: None,

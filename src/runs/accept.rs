@@ -7,21 +7,25 @@ use a2a::{A2AError, Task, TaskPushNotificationConfig, TaskState};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::context::RunMemory;
 use super::driver::{DriverKit, RunDriver, RunStart};
 use super::failure::{self, FailureWatch};
 use super::leases::Lease;
+use super::lines::Admission;
 use super::options::ResumeOptions;
-use super::queue::{QueuePlace, RunQueue};
+use super::queue::{QueueFull, QueuePlace, RunQueue};
 use super::request::{SendRequest, shown_at_start};
 use super::tied::TiedRuns;
 use crate::db::Backoff;
-use crate::db::queries::tasks;
-use crate::model::limits::is_key;
+use crate::db::queries::{runs, tasks};
+use crate::engine::feed::Watcher;
+use crate::model::limits::{check_key, is_key};
+use crate::model::line::Candidate;
 use crate::model::push::PushRow;
 use crate::model::receipt::Receipt;
 use crate::model::row::TaskRow;
 use crate::model::run::{Accept, JobState, Prior, RunRow};
-use crate::model::setback::shutting_down;
+use crate::model::setback::{Setback, shutting_down};
 use crate::model::state::is_interrupted;
 use crate::model::write::{Op, Snapshot, TaskView};
 use crate::{Error, Result, SqlTaskStore};
@@ -53,6 +57,34 @@ pub(crate) struct Accepted {
     pub failure: Option<FailureWatch>,
 }
 
+/// A task with its new message, and what an answer found there.
+struct Opened {
+    row: TaskRow,
+    task: Arc<Task>,
+    prior: Option<Prior>,
+}
+
+enum NotOpened {
+    /// A unique index has refused the message's receipt, its context or its seat.
+    Taken,
+    Refused(A2AError),
+}
+
+impl From<Error> for NotOpened {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+impl From<NotOpened> for A2AError {
+    fn from(not_opened: NotOpened) -> Self {
+        match not_opened {
+            NotOpened::Taken => Self::internal("a copy of the message was accepted first"),
+            NotOpened::Refused(error) => error,
+        }
+    }
+}
+
 pub(crate) struct Acceptor {
     pub(super) kit: Arc<DriverKit>,
     pub(super) queue: Arc<RunQueue>,
@@ -75,19 +107,72 @@ impl Acceptor {
     }
 
     async fn commit_and_start(&self, turn: NewTurn, lease: Lease) -> Result<Accepted, A2AError> {
-        let place = match self.queue.enter(&turn.task_id).await? {
-            Some(place) => place,
-            // The turn that this message will end may itself hold the room that the queue waits for.
-            None if answers_open_turn(&turn).await? => self.queue.enter_past_limit(&turn.task_id),
-            None => return Err(self.queue.refusal(turn.request.message.task_id.as_deref())),
-        };
-        let accept = self.plan(&turn, &place, lease.token).await?;
-        if place.must_wait() {
-            return self.commit_and_queue(turn, accept, lease).await;
+        let mut place = self.find_place(&turn, true).await?;
+        if !place.must_wait() {
+            let accept = self.plan(&turn, &place, lease.token).await?;
+            let (watcher, run) =
+                (turn.store.shared.feed.watch_hints(&turn.task_id), accept.run.clone());
+            match self.commit(&turn, accept).await {
+                Ok(opened) => {
+                    return Ok(self.start(turn, opened, run, lease, place, watcher).await);
+                }
+                Err(NotOpened::Taken) if !self.kit.lines.limits.are_off() => drop(place),
+                Err(error) => return Err(error.into()),
+            }
+            // Another replica has just taken the context or the seat.
+            place = self.find_place(&turn, false).await?;
         }
-        let (watcher, run) =
-            (turn.store.shared.feed.watch_hints(&turn.task_id), accept.run.clone());
-        let (row, task, prior) = self.commit(&turn, accept).await?;
+        let accept = self.plan(&turn, &place, lease.token).await?;
+        self.commit_and_queue(turn, accept, lease).await
+    }
+
+    async fn find_place(&self, turn: &NewTurn, may_start: bool) -> Result<QueuePlace, A2AError> {
+        let (lines, id, sender) = (&self.kit.lines, &turn.task_id, turn.store.owner());
+        let admission = match &turn.new_context {
+            _ if !may_start => None,
+            _ if lines.limits.are_off() => Some(Admission::default()),
+            Some(context_id) => {
+                check_key("context id", context_id)?;
+                lines.admit_message(Candidate::new(id, sender, context_id, false)?).await?
+            }
+            None => {
+                let task = continued_task(turn).await?.ok_or_else(|| Error::not_found(id))?;
+                lines.admit_message(Candidate::of(&task, false)?).await?
+            }
+        };
+        let sender = sender.unwrap_or_default();
+        let QueueFull(limit) = match self.queue.enter(id, sender, admission).await? {
+            Ok(place) => return Ok(place),
+            Err(full) => full,
+        };
+        // The work that led to a question is lost if its answer is refused. Each task takes only one.
+        if continued_task(turn).await?.is_some_and(|task| is_interrupted(&task.state)) {
+            return Ok(self.queue.enter_past_limit(id, sender));
+        }
+        let text =
+            format!("The server is busy: its queue of {limit} messages is full; try again later");
+        Err(Setback::QueueFull.error(text, turn.request.message.task_id.as_deref()))
+    }
+
+    async fn start(
+        &self,
+        turn: NewTurn,
+        Opened { row, task, prior }: Opened,
+        run: RunRow,
+        lease: Lease,
+        place: QueuePlace,
+        watcher: Watcher,
+    ) -> Accepted {
+        let mut memory = RunMemory { attempt: run.attempt, ..RunMemory::default() };
+        if prior.is_some() && run.is_resumable {
+            match runs::previous_checkpoint(turn.store.db(), &row.id).await {
+                Ok(state) => memory.previous_checkpoint = state.map(Arc::from),
+                Err(error) => {
+                    tracing::warn!(%error, "an answer's run could not start, and is left to recovery");
+                    return Accepted { row, task, is_queued: true, failure: None };
+                }
+            }
+        }
         let SendRequest { message, info, is_streaming } = turn.request;
         let (failure, failure_watch) = failure::channel();
         let start = RunStart {
@@ -102,11 +187,11 @@ impl Acceptor {
             prior_status: prior.map(|prior| prior.status),
             message,
             info,
-            checkpoint: None,
+            memory,
             failure: Some(failure),
         };
         RunDriver::spawn(&self.kit, start);
-        Ok(Accepted { row, task, is_queued: false, failure: Some(failure_watch) })
+        Accepted { row, task, is_queued: false, failure: Some(failure_watch) }
     }
 
     async fn commit_and_queue(
@@ -116,14 +201,15 @@ impl Acceptor {
         lease: Lease,
     ) -> Result<Accepted, A2AError> {
         let (row, task, failure) = if accept.run.is_resumable {
-            let (row, task, _) = self.commit(&turn, accept).await?;
+            let Opened { row, task, .. } = self.commit(&turn, accept).await?;
             (row, task, None)
         } else {
             let (token, watcher) = (lease.token, turn.store.shared.feed.watch_hints(&turn.task_id));
             let (failure, failure_watch) = failure::channel();
             let taken = self.tied.add(lease, turn.request.info.clone(), failure);
             let committed = self.commit(&turn, accept).await;
-            let (row, task, _) = committed.inspect_err(|_| drop(self.tied.take(token)))?;
+            let Opened { row, task, .. } =
+                committed.inspect_err(|_| drop(self.tied.take(token)))?;
             self.tied.watch(row.clone(), token, watcher, taken);
             (row, task, Some(failure_watch))
         };
@@ -151,41 +237,38 @@ impl Acceptor {
             new_context: turn.new_context.clone(),
             run: match place.must_wait() {
                 true => queued,
-                false => queued.started(identity.id, self.kit.rules.run_for),
+                false => {
+                    place.admission.granted_to(queued.started(identity.id, self.kit.rules.run_for))
+                }
             },
             lease_token,
             stored_request: stored_request.transpose()?,
-            push: push_row(turn).await?,
+            push: Vec::from_iter(push_row(turn).await?),
             receipt: turn.receipt.clone(),
         })
     }
 
-    /// Returns the task with its message, and what an answer found there.
-    async fn commit(
-        &self,
-        turn: &NewTurn,
-        accept: Accept,
-    ) -> Result<(TaskRow, Arc<Task>, Option<Prior>), A2AError> {
+    async fn commit(&self, turn: &NewTurn, accept: Accept) -> Result<Opened, NotOpened> {
         let (store, id, accept) = (&turn.store, &turn.task_id, Arc::new(accept));
         let (deadline, mut backoff) = (Instant::now() + ANSWER_WAIT, Backoff::default());
+        let has_keys =
+            accept.receipt.is_some() || accept.run.holds_context || accept.run.seat.is_some();
         let mut asking_turn = None;
         loop {
             let write = self.kit.committer.identity.write(store, id, Op::Accept(accept.clone()));
-            let outcome = match store.submit("accept", write).await {
-                Err(error) if error.is_duplicate_key() && accept.receipt.is_some() => {
-                    return Err(A2AError::internal("a copy of the message was accepted first"));
-                }
+            let outcome = match store.apply("accept", write).await {
+                Err(error) if error.is_duplicate_key() && has_keys => return Err(NotOpened::Taken),
                 outcome => outcome?,
             };
             let TaskView { row, snapshot } = outcome.view.ok_or_else(|| Error::not_found(id))?;
             // The write leaves the task unchanged if it has ended, or has an open turn.
             if let Some(Snapshot { task, .. }) = snapshot.filter(|_| outcome.changed) {
-                return Ok((row, task, outcome.prior.map(|prior| *prior)));
+                return Ok(Opened { row, task, prior: outcome.prior.map(|prior| *prior) });
             }
             // A later turn's question is not the one that this message answers.
             let lease_token = *asking_turn.get_or_insert(row.lease_token.unwrap_or_default());
             if let Some(refusal) = refusal(id, &row.state, row.lease_token == Some(lease_token)) {
-                return Err(refusal);
+                return Err(NotOpened::Refused(refusal));
             }
             if Instant::now() < deadline {
                 tokio::time::sleep_until(backoff.next().min(deadline)).await;
@@ -196,18 +279,20 @@ impl Acceptor {
                     id,
                     Op::EndTurn { lease_token, wait_ms },
                 );
-                store.submit("end_turn", write).await?;
+                store.apply("end_turn", write).await?;
             }
         }
     }
 }
 
-async fn answers_open_turn(NewTurn { store, task_id, new_context, .. }: &NewTurn) -> Result<bool> {
+/// `None` if the message starts a new task, or names one that its sender cannot see.
+async fn continued_task(
+    NewTurn { store, task_id, new_context, .. }: &NewTurn,
+) -> Result<Option<TaskRow>> {
     if new_context.is_some() || !is_key(task_id) {
-        return Ok(false);
+        return Ok(None);
     }
-    let row = tasks::row(store.db(), task_id).await?.filter(|row| row.is_visible_to(&store.scope));
-    Ok(row.is_some_and(|row| row.lease_token.is_some() && is_interrupted(&row.state)))
+    Ok(tasks::row(store.db(), task_id).await?.filter(|row| row.is_visible_to(&store.scope)))
 }
 
 /// The push config that came with the message, checked and ready to store.

@@ -11,7 +11,8 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::agent::{self, DurableAgent, RunContext};
+use super::agent::{self, DurableAgent};
+use super::context::{RunContext, RunMemory};
 use super::failure::RunError;
 use super::identity::Identity;
 use super::request::RequestInfo;
@@ -102,7 +103,7 @@ impl Canceler {
         let request =
             CancelRequest { reason: None, metadata, teller: Some(self.identity.teller()) };
         let write = self.identity.write(store, id, Op::Cancel(request));
-        let outcome = match store.submit("cancel", write).await {
+        let outcome = match store.apply("cancel", write).await {
             // Another request has just canceled it.
             Err(Error::NotCancelable { state: TaskState::Canceled, .. }) => return Ok(()),
             outcome => outcome?,
@@ -112,7 +113,7 @@ impl Canceler {
             Ok(Some(taken)) => self.context_of(&row, taken),
             // The task had no job, as one that was left to a worker.
             Ok(None) if outcome.previous_lease.is_none() => {
-                RunContext::new(store, &self.identity, &row, 1, None, None)
+                RunContext::new(store, &self.identity, &row, RunMemory::default(), None)
             }
             Ok(None) => return Ok(()),
             Err(error) => {
@@ -242,8 +243,13 @@ impl Canceler {
     }
 
     fn context_of(&self, task: &TaskRow, taken: Taken) -> RunContext {
-        let checkpoint = taken.checkpoint.map(Arc::from);
-        RunContext::new(&self.store, &self.identity, task, taken.attempt, checkpoint, None)
+        let memory = RunMemory {
+            attempt: taken.attempt,
+            checkpoint: taken.checkpoint.map(Arc::from),
+            previous_checkpoint: taken.previous_checkpoint.map(Arc::from),
+            ..RunMemory::default()
+        };
+        RunContext::new(&self.store, &self.identity, task, memory, None)
     }
 }
 

@@ -15,6 +15,7 @@ use crate::model::delivery::Announce;
 use crate::model::mutation::Content;
 use crate::model::row::TaskRow;
 use crate::model::run::{CheckpointEdit, RunEdit};
+use crate::model::timeline::Cause;
 use crate::model::write::{Op, Outcome, Progress, TaskView, Write};
 use crate::{ConflictReason, Error, Result, SqlTaskStore};
 
@@ -47,6 +48,14 @@ impl Committer {
                 }
                 done => return done,
             }
+        }
+    }
+
+    /// As [`Self::commit`], for a write that has nothing in memory to write back after a failover.
+    pub async fn commit_or_lose(&self, stored: &TaskRow, progress: Progress) -> Result<TaskRow> {
+        match self.commit(stored.clone(), progress).await? {
+            Committed::Yes(row) => Ok(row),
+            Committed::EarlierCommitsLost(row) => Err(lease_lost(&row.id)),
         }
     }
 
@@ -84,9 +93,10 @@ impl Committer {
     }
 
     pub fn write(&self, progress: Arc<Progress>) -> Write {
-        // The message that opened the turn made the task's deliveries due, and the outbox follows
-        // the log from then on. So chunks, which are most commits, need not touch those rows.
-        let leaves_deliveries = progress.is_only_chunks() || !self.identity.has_webhooks;
+        // The message or the claim that started the run made the task's deliveries due, and the outbox
+        // follows the log from then on. So chunks, which are most commits, need not touch those rows.
+        let leaves_deliveries = progress.is_only_chunks()
+            || !self.identity.has_webhooks && progress.cause != Some(Cause::Claim);
         let write =
             self.identity.write(&self.store, &progress.row.id, Op::Advance(progress.clone()));
         if leaves_deliveries { Write { announce: Announce::Nothing, ..write } } else { write }

@@ -16,18 +16,21 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::agent::{self, DurableAgent, Guarded, RunContext};
+use super::agent::{self, DurableAgent, Guarded};
 use super::cancel::{Canceler, LostRun};
 use super::commit::{Committed, Committer};
+use super::context::{RunContext, RunMemory};
 use super::failure::{FailureSender, RunError};
 use super::leases::{Lease, Leases, until_lost};
+use super::lines::Lines;
 use super::queue::QueuePlace;
 use super::recovery::Recovery;
 use super::request::RequestInfo;
+use super::rewind::SavedRun;
 use super::sharing::{GrantRequest, Sharing};
-use super::step::Step;
+use super::step::{Step, StepKind};
 use super::transaction::TransactionOpener;
-use super::turn_draft::{StepError, TurnDraft, TurnRules};
+use super::turn_draft::{AfterStep, StepError, TurnDraft, TurnRules};
 use crate::engine::feed::Watcher;
 use crate::engine::metrics::{self, RunGauge};
 use crate::model::reason::{Reason, Trouble};
@@ -50,6 +53,7 @@ pub(super) struct DriverKit {
     pub agent: Arc<dyn DurableAgent>,
     pub rules: TurnRules,
     pub leases: Arc<Leases>,
+    pub lines: Arc<Lines>,
     pub committer: Committer,
     pub recovery: Arc<Recovery>,
     pub canceler: Arc<Canceler>,
@@ -74,7 +78,7 @@ pub(super) struct RunStart {
     pub info: RequestInfo,
     /// What the agent is shown of the task, as its context's `stored_task`.
     pub shown_task: Option<Task>,
-    pub checkpoint: Option<String>,
+    pub memory: RunMemory,
     /// `None` if the message's sender is not waiting on this run, as for a resumed one.
     pub failure: Option<FailureSender>,
 }
@@ -102,10 +106,12 @@ pub(super) struct RunDriver {
 
 /// Why a run's loop has ended.
 enum Exit {
-    /// The end of the turn is committed.
+    /// The end of the turn is committed, or the run's sleep is.
     Finished,
-    /// A deadline has failed the task, and the agent has yet to be told.
-    TimedOut,
+    /// A deadline or a last retry has failed the task, and the agent has yet to be told.
+    MustTell,
+    /// The task must be rewound, and its job given this row.
+    Retry(Box<RunRow>),
     /// The replica is shutting down, and another can resume the run.
     HandOver,
     /// The agent could not read its checkpoint, and another build of it may.
@@ -133,15 +139,8 @@ impl RunDriver {
         let Committer { store, identity, .. } = &kit.committer;
         let opener =
             TransactionOpener { db: store.db().clone(), lease_ms: identity.lease_ms(), requests };
-        let checkpoint = start.checkpoint.map(Arc::from);
-        let run_context = RunContext::new(
-            store,
-            identity,
-            &stored,
-            run.attempt,
-            checkpoint.clone(),
-            Some(opener),
-        );
+        let checkpoint = start.memory.checkpoint.clone();
+        let run_context = RunContext::new(store, identity, &stored, start.memory, Some(opener));
         let context = info.clone().into_context(&stored, Some(start.message), start.shown_task);
         let driver = Box::new(Self {
             kit: kit.clone(),
@@ -170,12 +169,19 @@ impl RunDriver {
     }
 
     async fn run(mut self: Box<Self>, watcher: Watcher) {
-        let (Ok(exit) | Err(exit)) = self.drive(watcher).await;
-        let task_id = self.lease.task_id.clone();
+        let (Ok(mut exit) | Err(mut exit)) = self.drive(watcher).await;
+        if let Exit::Retry(run) = &exit {
+            exit = Box::pin(self.rewind_to_retry(run))
+                .await
+                .map_or_else(Exit::from, |()| Exit::Finished);
+        }
+        let (task_id, lines) = (self.lease.task_id.clone(), self.kit.lines.clone());
+        let left = lines.keys_of(&self.stored);
         // Boxed, so that an open run does not carry the memory of this large future.
         if let Err(error) = Box::pin(self.finish(exit)).await {
             tracing::warn!(task_id, %error, "a run could not be closed, and is left to recovery");
         }
+        lines.look_again(left);
     }
 
     /// Returns `Ok` once all that the agent has yielded is committed, and `Err` if it never will be.
@@ -224,10 +230,7 @@ impl RunDriver {
                 }
                 Some(error) = OptionFuture::from(lost.as_mut().as_pin_mut()) => return Err(error.into()),
                 () = &mut stopping, if is_active => self.stop_for_shutdown()?,
-                Some(reason) = OptionFuture::from(deadline), if is_active => {
-                    self.fail(reason.into())?;
-                    self.exit = Some(Exit::TimedOut);
-                }
+                Some(reason) = OptionFuture::from(deadline), if is_active => self.fail(reason.into())?,
                 Some(()) = OptionFuture::from(probation) => self.suspicion = None,
                 Some(request) = self.grant_requests.recv(), if is_active => self.turn.sharing.request(request),
                 step = self.steps.next(), if may_poll => self.gather(step, commit.is_none()).await?,
@@ -274,20 +277,34 @@ impl RunDriver {
             self.drop_agent();
             return Ok(self.turn.close()?);
         };
-        let Err(error) = step.map_err(StepError::Refused).and_then(|step| self.turn.take(step))
-        else {
-            return Ok(());
+        let taken = match step {
+            Ok(step) => self.turn.take(step),
+            Err(error) if error.is_transient() && !self.has_misread_its_checkpoint() => self
+                .turn
+                .take(Step(StepKind::Retry { delay: None, error: error.text().to_owned() })),
+            Err(error) => Err(StepError::Refused(error)),
         };
-        let (StepError::Refused(cause) | StepError::DraftSpoiled(cause)) = &error;
-        if matches!(error, StepError::Refused(_)) && self.has_misread_its_checkpoint() {
-            self.drop_agent();
-            self.exit = Some(Exit::Unreadable);
-            return Ok(());
-        }
-        let (task_id, reason) = (self.lease.task_id.as_str(), cause.trouble.reason.code());
-        tracing::error!(task_id, reason, error = cause.text(), "a run failed");
+        let exit = match taken {
+            Ok(AfterStep::GoOn) => return Ok(()),
+            Ok(AfterStep::Sleep) => Exit::Finished,
+            Ok(AfterStep::Retry(run)) => Exit::Retry(run),
+            Err(StepError::Refused(_)) if self.has_misread_its_checkpoint() => Exit::Unreadable,
+            Err(error) => return self.fail_at_step(error),
+        };
+        self.drop_agent();
+        self.exit = Some(exit);
+        Ok(())
+    }
+
+    fn fail_at_step(&mut self, error: StepError) -> Result<(), Exit> {
+        let (StepError::CannotWait(trouble)
+        | StepError::Refused(RunError { trouble, .. })
+        | StepError::DraftSpoiled(RunError { trouble, .. })) = &error;
+        let (task_id, reason) = (self.lease.task_id.as_str(), trouble.reason.code());
+        tracing::error!(task_id, reason, error = trouble.error.as_deref(), "a run failed");
         match error {
             StepError::DraftSpoiled(error) => Err(Exit::Abandon(error)),
+            StepError::CannotWait(trouble) => Ok(self.fail(trouble)?),
             StepError::Refused(RunError { trouble, for_sender }) => {
                 self.tell_sender(self.turn.version() + 1, for_sender);
                 Ok(self.fail(trouble)?)
@@ -298,7 +315,7 @@ impl RunDriver {
     /// An agent that has since saved a state of its own, or asked a question, has got over it.
     fn has_misread_its_checkpoint(&self) -> bool {
         self.run_context.is_unreadable()
-            && self.run_context.saved() == self.turn.saved()
+            && self.run_context.memory.checkpoint == self.turn.saved()
             && !self.turn.run().has_asked
     }
 
@@ -307,7 +324,7 @@ impl RunDriver {
         committer: &'a Committer,
     ) -> Result<BoxFuture<'a, Result<Committed>>> {
         let transaction = self.turn.sharing.take_transaction();
-        if !self.turn.is_open() {
+        if !self.turn.is_open() || self.turn.run().state == JobState::Sleeping {
             // The client's next message may arrive as soon as this commit is visible, so the run's
             // room is freed first. The agent is dropped before that, to keep within `max_runs`.
             if !self.turn.has_bare_message() {
@@ -360,6 +377,9 @@ impl RunDriver {
 
     fn fail(&mut self, trouble: Trouble) -> Result<()> {
         self.drop_agent();
+        if trouble.reason.is_told_to_agent() {
+            self.exit = Some(Exit::MustTell);
+        }
         self.turn.fail(trouble, self.kit.committer.identity.teller())
     }
 
@@ -373,6 +393,13 @@ impl RunDriver {
         if let Some(failure) = &self.failure {
             failure.send(first_hidden_version, error);
         }
+    }
+
+    async fn rewind_to_retry(&mut self, run: &RunRow) -> Result<()> {
+        let (task_id, committer) = (&self.lease.task_id, &self.kit.committer);
+        let error = run.last_error.as_deref();
+        tracing::warn!(task_id, error, retries = run.retries, "a run will be tried again");
+        SavedRun::read(committer, task_id, self.lease.token).await?.rewind(committer, run).await
     }
 
     /// Does what is left after the loop.
@@ -393,13 +420,15 @@ impl RunDriver {
         } else {
             self.failure = None;
         }
-        let Self { kit, lease, next_lease, info, mut steps, stored, turn, .. } = *self;
+        let Self { kit, lease, next_lease, info, mut steps, stored, turn, run_context, .. } = *self;
         // An agent that asks for a transaction from now on is refused, and does not wait for ever.
         drop(self.grant_requests);
         let id = &lease.task_id;
         match exit {
-            Exit::Finished => _ = kit.committer.stopping.run_until_cancelled(steps.next()).await,
-            Exit::TimedOut => kit.canceler.tell(id, info).await?,
+            Exit::Finished | Exit::Retry(_) => {
+                _ = kit.committer.stopping.run_until_cancelled(steps.next()).await
+            }
+            Exit::MustTell => kit.canceler.tell(id, info).await?,
             Exit::HandOver => {
                 kit.recovery
                     .requeue(&stored, turn.run().clone().queued(), Reason::Shutdown)
@@ -411,14 +440,8 @@ impl RunDriver {
             }
             Exit::LeaseLost => {
                 let Committer { store, identity, .. } = &kit.committer;
-                let run = RunContext::new(
-                    store,
-                    identity,
-                    &stored,
-                    turn.run().attempt,
-                    turn.saved(),
-                    None,
-                );
+                let memory = RunMemory { checkpoint: turn.saved(), ..run_context.memory };
+                let run = RunContext::new(store, identity, &stored, memory, None);
                 kit.canceler.after_loss(LostRun { row: stored, info, run }).await?;
             }
             Exit::Abandon(RunError { trouble, .. }) => {

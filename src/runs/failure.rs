@@ -5,13 +5,33 @@
 //! this path, in memory.
 
 use std::any::Any;
+use std::collections::HashMap;
+use std::fmt::Display;
 
 use a2a::A2AError;
+use a2a::errordetails::TypedDetail;
 use tokio::sync::watch;
 
 use crate::Error;
 use crate::model::draft::Rejection;
 use crate::model::reason::{Reason, Trouble};
+
+/// The detail by which an error is marked as transient. It never reaches a client.
+const TRANSIENT: &str = "a2a-sql-store/transient";
+
+/// An error that may pass by itself, such as a model's 429. An agent that yields it is
+/// [retried](crate::manual::waiting#retries) from its last checkpoint, after a growing delay.
+///
+/// ```
+/// # async fn ask_model() -> Result<String, std::io::Error> { Ok(String::new()) }
+/// # async fn step() -> Result<(), a2a::A2AError> {
+/// let reply = ask_model().await.map_err(a2a_sql_store::transient)?;
+/// # Ok(()) }
+/// ```
+pub fn transient(error: impl Display) -> A2AError {
+    A2AError::internal(error.to_string())
+        .with_details(vec![TypedDetail::new(TRANSIENT, HashMap::new())])
+}
 
 /// Why a run cannot go on, in words for operators and for its sender.
 #[derive(Debug)]
@@ -31,6 +51,10 @@ impl RunError {
     pub fn from_store(error: Error) -> Self {
         let trouble = Trouble::new(Reason::StoreFailed, &error.to_string());
         Self { trouble, for_sender: error.into() }
+    }
+
+    pub fn is_transient(&self) -> bool {
+        self.for_sender.details.iter().flatten().any(|detail| detail.type_url == TRANSIENT)
     }
 
     pub fn text(&self) -> &str {

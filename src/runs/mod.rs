@@ -6,7 +6,8 @@
 //!
 //! ```text
 //! What users write
-//!   agent        the trait of an agent, and what it is told of its run
+//!   agent        the trait of an agent
+//!   context      what it is told of its run
 //!   step         what an agent yields
 //!   transaction  the SQL transaction that an agent can commit with its events
 //!   options      the settings
@@ -14,8 +15,10 @@
 //! One run, from its message to its end
 //!   accept       stores a message and starts its run, or queues it
 //!   tied         what a queued run that cannot be resumed keeps in memory
+//!   lines        keeps to the limits on one owner's and one context's runs
 //!   claim        takes runs from the queue for this replica
 //!   resume       starts a claimed run, from its checkpoint
+//!   rewind       takes a task back to its checkpoint
 //!   driver       polls the agent, and commits what it yields
 //!   turn_draft   what the agent has yielded and the database does not have yet
 //!   sharing      the run's side of the agent's transaction
@@ -38,16 +41,19 @@ mod chores;
 mod claim;
 mod clearance;
 mod commit;
+mod context;
 mod driver;
 mod failure;
 mod identity;
 mod leases;
+mod lines;
 mod options;
 mod peers;
 mod queue;
 mod recovery;
 mod request;
 mod resume;
+mod rewind;
 mod service;
 mod sharing;
 mod shutdown;
@@ -57,13 +63,15 @@ mod transaction;
 mod turn_draft;
 
 pub(crate) use self::accept::{Accepted, NewTurn, already_ended};
-pub use self::agent::{DurableAgent, RunContext};
+pub use self::agent::DurableAgent;
 pub(crate) use self::agent::{Events, Plain};
+pub use self::context::RunContext;
 pub(crate) use self::failure::FailureWatch;
+pub use self::failure::transient;
 pub(crate) use self::identity::Identity;
 pub use self::options::ResumeOptions;
 pub(crate) use self::options::RunOptions;
 pub(crate) use self::request::{RequestInfo, SendRequest};
 pub(crate) use self::service::Runs;
-pub use self::step::Step;
+pub use self::step::{Step, Steps};
 pub use self::transaction::RunTransaction;

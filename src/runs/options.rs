@@ -1,9 +1,11 @@
-//! The settings that decide how many runs start, how long they may take, and whether they resume.
+//! The settings that decide how many runs start, how long they may take, and how they resume and retry.
 
 use std::time::Duration;
 
 use crate::model::fate::Blame;
 use crate::model::limits::MAX_CHECKPOINT_BYTES;
+use crate::model::line::LineLimits;
+use crate::model::wait::RetryPolicy;
 
 /// These change what a message means, and hold no secret. The last is A2A 0.3's spelling.
 const PROTOCOL_HEADERS: [&str; 3] = ["a2a-extensions", "a2a-version", "x-a2a-extensions"];
@@ -14,6 +16,9 @@ pub(crate) struct RunOptions {
     pub resume: Option<ResumeOptions>,
     pub max_runs: Option<usize>,
     pub max_queued: usize,
+    /// `None` until it is chosen. See [`Self::max_queued_in_all`].
+    pub max_queued_total: Option<usize>,
+    pub lines: LineLimits,
     pub run_for: Option<Duration>,
     pub await_input_for: Option<Duration>,
     /// `None` until it is chosen. See [`Self::keep_receipts_for`].
@@ -22,6 +27,10 @@ pub(crate) struct RunOptions {
 
 impl RunOptions {
     pub const DEDUPLICATE_FOR: Duration = Duration::from_secs(24 * 60 * 60);
+
+    pub fn max_queued_in_all(&self) -> usize {
+        self.max_queued_total.unwrap_or(self.max_queued.max(100_000))
+    }
 
     /// `None` if repeated messages are not looked for. With resuming they are by default, since each
     /// deploy gives senders an error, and their retries would run beside the turns that go on.
@@ -36,6 +45,8 @@ impl Default for RunOptions {
             resume: None,
             max_runs: None,
             max_queued: 1000,
+            max_queued_total: None,
+            lines: LineLimits::default(),
             run_for: None,
             await_input_for: None,
             deduplicate_for: None,
@@ -54,6 +65,7 @@ pub struct ResumeOptions {
     pub(super) max_attempts: u32,
     pub(super) max_checkpoint_bytes: usize,
     pub(super) headers: Vec<String>,
+    pub(super) retry: RetryPolicy,
 }
 
 impl Default for ResumeOptions {
@@ -62,6 +74,11 @@ impl Default for ResumeOptions {
             max_attempts: 5,
             max_checkpoint_bytes: 4 << 20,
             headers: PROTOCOL_HEADERS.map(String::from).into(),
+            retry: RetryPolicy {
+                max_retries: 10,
+                first_delay: Duration::from_secs(1),
+                longest_delay: Duration::from_secs(300),
+            },
         }
     }
 }
@@ -76,6 +93,20 @@ impl ResumeOptions {
     /// At least 1.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.max_attempts = attempts.max(1);
+        self
+    }
+
+    /// How often a run may be [retried](crate::manual::waiting#retries) without a new checkpoint. At the
+    /// next such error its task fails. Default: 10.
+    pub fn max_retries(mut self, retries: u32) -> Self {
+        self.retry.max_retries = retries;
+        self
+    }
+
+    /// The delay after a [`transient`](crate::transient) error. It starts at `first` and doubles up to
+    /// `longest`, and up to half of it is left out at random. Default: from 1 s to 5 minutes.
+    pub fn retry_delays(mut self, first: Duration, longest: Duration) -> Self {
+        (self.retry.first_delay, self.retry.longest_delay) = (first, longest);
         self
     }
 

@@ -1,20 +1,20 @@
-//! Applies `max_runs`: decides whether a new message starts now, waits, or is refused.
+//! Applies `max_runs` and the queue's limits: decides whether a new message starts now, waits, or is
+//! refused.
 //!
 //! The queue is in the database. Any replica of its agent may claim a run that can be resumed. Any
 //! other run is *tied* to the replica that accepted it.
 
-use std::collections::BTreeSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use a2a::A2AError;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::identity::Identity;
+use super::lines::Admission;
 use super::options::RunOptions;
-use crate::db::queries::job_search::{self, QueueKey};
-use crate::model::setback::Setback;
+use crate::db::queries::queue::{self, QueueKey};
 use crate::{Result, SqlTaskStore};
 
 pub(super) struct RunQueue {
@@ -24,23 +24,30 @@ pub(super) struct RunQueue {
     /// A permit for each run that may start. `None` without `max_runs`.
     room: Option<Arc<Semaphore>>,
     max_queued: usize,
-    /// The tasks that are about to be queued, and that the database cannot count yet.
-    entering: Mutex<BTreeSet<String>>,
+    max_queued_total: usize,
+    /// By owner, the tasks that are about to be queued, and that the database cannot count yet.
+    entering: Mutex<HashMap<String, HashSet<String>>>,
     /// Zero while no run is known to be queued. It rises with each run that this replica queues, so
     /// that a search which began before that does not set it back to zero.
     generation: AtomicU64,
     /// Wakes the chore that claims queued runs.
-    pub may_claim: Notify,
+    pub may_claim: Arc<Notify>,
 }
 
 /// A run's room, or its place in the queue until the database has it. Dropping it lets the next in.
 #[derive(Default)]
-pub(super) struct QueuePlace(Option<(Arc<RunQueue>, Standing)>);
-
-enum Standing {
-    Running { _room: OwnedSemaphorePermit },
-    Entering(String),
+pub(super) struct QueuePlace {
+    held: Option<(Arc<RunQueue>, PlaceKind)>,
+    pub admission: Admission,
 }
+
+enum PlaceKind {
+    Running { _room: OwnedSemaphorePermit },
+    Entering { owner: String, task_id: String },
+}
+
+/// The limit that a message has met.
+pub(super) struct QueueFull(pub usize);
 
 impl RunQueue {
     pub fn new(store: SqlTaskStore, identity: Arc<Identity>, options: &RunOptions) -> Arc<Self> {
@@ -50,44 +57,83 @@ impl RunQueue {
             is_tied: options.resume.is_none(),
             room: options.max_runs.map(|runs| Arc::new(Semaphore::new(runs))),
             max_queued: options.max_queued,
+            max_queued_total: options.max_queued_in_all(),
             entering: Mutex::default(),
             generation: AtomicU64::new(0),
-            may_claim: Notify::new(),
+            may_claim: Arc::default(),
         })
     }
 
+    /// The queue that this replica's messages wait in.
     pub fn key(&self) -> QueueKey<'_> {
         let tied_to = self.is_tied.then_some(self.identity.id);
         QueueKey { jobs: self.identity.jobs(&self.store), tied_to }
     }
 
-    /// Finds a new message its place. `None` if the queue is full.
-    pub async fn enter(self: &Arc<Self>, task_id: &str) -> Result<Option<QueuePlace>> {
+    /// Finds a new message its place. Without an `admission` it must wait, whatever room there is.
+    /// `owner` is empty if it has none.
+    pub async fn enter(
+        self: &Arc<Self>,
+        task_id: &str,
+        owner: &str,
+        mut admission: Option<Admission>,
+    ) -> Result<Result<QueuePlace, QueueFull>> {
+        let mut start = || {
+            let mut place = admission.as_ref().and_then(|_| self.try_enter())?;
+            place.admission = admission.take()?;
+            Some(place)
+        };
         let is_next =
             self.room.is_none() || !self.is_known_to_hold_any() && self.entering.lock().is_empty();
-        if let Some(place) = is_next.then(|| self.try_enter()).flatten() {
-            return Ok(Some(place));
+        if let Some(place) = is_next.then(&mut start).flatten() {
+            return Ok(Ok(place));
         }
-        let free_room = self.free_room();
-        let most = self.max_queued.max(free_room);
-        let place = self.enter_past_limit(task_id);
-        let entering = Vec::from_iter(self.entering.lock().iter().take(most + 1).cloned());
-        let Some(left) = most.checked_sub(entering.len()) else {
-            return Ok(None);
-        };
-        let queued =
-            job_search::count_queued(self.store.db(), self.key(), &entering, left as i64 + 1);
-        let in_line = entering.len() + queued.await? as usize;
+        let free_room = self.room.as_ref().map_or(0, |room| room.available_permits());
+        let place = self.enter_past_limit(task_id, owner);
+        let (entering, own_entering) = self.count_entering(owner);
+        let lengths = queue::lengths(self.store.db(), self.key(), owner, free_room).await?;
         // If there is room for everyone in line, this message may start at once and delays nobody.
         // Without that, a steady flow of messages would keep queueing while the replica stood idle.
-        let room = (in_line <= free_room).then(|| self.try_enter()).flatten();
-        Ok(room.or((in_line <= self.max_queued).then_some(place)))
+        if let Some(place) = (entering + lengths.ready <= free_room).then(start).flatten() {
+            return Ok(Ok(place));
+        }
+        // The counts of SUBMITTED tasks are free, and never too low. So only a queue that may be full is read.
+        for (whose, at_most, limit) in [
+            (Some(owner), own_entering + lengths.submitted_by_owner, self.max_queued),
+            (None, entering + lengths.submitted, self.max_queued_total),
+        ] {
+            if at_most > limit && self.is_longer_than(limit, whose).await? {
+                return Ok(Err(QueueFull(limit)));
+            }
+        }
+        Ok(Ok(place))
+    }
+
+    /// How many messages are entering, and how many of them are this owner's.
+    fn count_entering(&self, owner: &str) -> (usize, usize) {
+        let entering = self.entering.lock();
+        (entering.values().map(HashSet::len).sum(), entering.get(owner).map_or(0, HashSet::len))
+    }
+
+    /// Counts the whole queue, or one owner's part of it, with the messages that are entering.
+    async fn is_longer_than(&self, limit: usize, owner: Option<&str>) -> Result<bool> {
+        let entering = {
+            let entering = self.entering.lock();
+            let counted = entering.iter().filter(|(whose, _)| owner.is_none_or(|it| it == *whose));
+            Vec::from_iter(counted.flat_map(|(_, ids)| ids).take(limit + 1).cloned())
+        };
+        let Some(left) = limit.checked_sub(entering.len()) else {
+            return Ok(true);
+        };
+        Ok(queue::count(self.store.db(), self.key(), owner, &entering, left as i64 + 1).await?
+            > left as u64)
     }
 
     /// A place in the queue, however full that is.
-    pub fn enter_past_limit(self: &Arc<Self>, task_id: &str) -> QueuePlace {
-        self.entering.lock().insert(task_id.to_owned());
-        QueuePlace(Some((self.clone(), Standing::Entering(task_id.to_owned()))))
+    pub fn enter_past_limit(self: &Arc<Self>, task_id: &str, owner: &str) -> QueuePlace {
+        let (owner, task_id) = (owner.to_owned(), task_id.to_owned());
+        self.entering.lock().entry(owner.clone()).or_default().insert(task_id.clone());
+        self.place(PlaceKind::Entering { owner, task_id })
     }
 
     /// Room to run now, if there is any.
@@ -95,8 +141,11 @@ impl RunQueue {
         let Some(room) = &self.room else {
             return Some(QueuePlace::default());
         };
-        let _room = room.clone().try_acquire_owned().ok()?;
-        Some(QueuePlace(Some((self.clone(), Standing::Running { _room }))))
+        Some(self.place(PlaceKind::Running { _room: room.clone().try_acquire_owned().ok()? }))
+    }
+
+    fn place(self: &Arc<Self>, kind: PlaceKind) -> QueuePlace {
+        QueuePlace { held: Some((self.clone(), kind)), admission: Admission::default() }
     }
 
     pub fn free_room(&self) -> usize {
@@ -121,38 +170,38 @@ impl RunQueue {
             false => _ = self.generation.compare_exchange(seen, 0, SeqCst, SeqCst),
         }
     }
-
-    /// What to tell a sender when the queue is full.
-    pub fn refusal(&self, task_id: Option<&str>) -> A2AError {
-        let max = self.max_queued;
-        let text =
-            format!("The server is busy: its queue of {max} messages is full; try again later");
-        Setback::QueueFull.error(text, task_id)
-    }
 }
 
 impl QueuePlace {
     /// Gives back room that no run has used. That makes no more room than the claimer has just seen, so
     /// it is not woken, or it would spin on a queued run that it cannot lock.
     pub fn give_back(mut self) {
-        self.0.take();
+        self.held.take();
     }
 
     pub fn must_wait(&self) -> bool {
-        matches!(self.0, Some((_, Standing::Entering(_))))
+        matches!(self.held, Some((_, PlaceKind::Entering { .. })))
     }
 }
 
 impl Drop for QueuePlace {
     fn drop(&mut self) {
-        match self.0.take() {
-            Some((queue, Standing::Running { _room })) => {
+        match self.held.take() {
+            Some((queue, PlaceKind::Running { _room })) => {
                 drop(_room);
                 if queue.is_known_to_hold_any() {
                     queue.may_claim.notify_one();
                 }
             }
-            Some((queue, Standing::Entering(id))) => _ = queue.entering.lock().remove(&id),
+            Some((queue, PlaceKind::Entering { owner, task_id })) => {
+                let mut entering = queue.entering.lock();
+                if entering
+                    .get_mut(&owner)
+                    .is_some_and(|ids| ids.remove(&task_id) && ids.is_empty())
+                {
+                    entering.remove(&owner);
+                }
+            }
             None => {}
         }
     }

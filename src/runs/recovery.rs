@@ -81,7 +81,7 @@ impl Recovery {
         // This makes no event, so subscribers and webhooks are not told.
         let write = self.store.write(&stored.id, Op::Advance(progress.into()));
         let write = Write { replica: Some(self.identity.name.clone()), ..write };
-        if self.submit("requeue", write).await?.is_some() {
+        if self.apply("requeue", write).await?.is_some() {
             count_rescue(reason, &agent, "queued");
         }
         if is_due {
@@ -158,7 +158,7 @@ impl Recovery {
         if let Announce::Register(named) = &mut write.announce {
             *named = agent.into();
         }
-        let is_committed = self.submit("recover", write).await?.is_some();
+        let is_committed = self.apply("recover", write).await?.is_some();
         if is_committed {
             count_rescue(reason, agent, if has_failed { "failed" } else { "released" });
         }
@@ -166,8 +166,8 @@ impl Recovery {
     }
 
     /// `None` if the turn's own replica has come back, or another has recovered the turn first.
-    async fn submit(&self, operation: &'static str, write: Write) -> Result<Option<Outcome>> {
-        match self.store.submit(operation, write).await {
+    async fn apply(&self, operation: &'static str, write: Write) -> Result<Option<Outcome>> {
+        match self.store.apply(operation, write).await {
             Err(Error::Conflict { .. }) => Ok(None),
             outcome => outcome.map(Some),
         }

@@ -5,7 +5,6 @@ use a2a::{Message, Task};
 use a2a_server::{ExecutorContext, ServiceParams, User};
 
 use crate::model::body::to_json;
-use crate::model::limits::Inspection;
 use crate::model::row::{Metadata, TaskRow};
 use crate::model::run::{Prior, RequestJson, StoredRequest, decode};
 use crate::{Error, Result, SqlTaskStore};
@@ -57,16 +56,13 @@ impl SendRequest {
         header_names: &[String],
     ) -> Result<StoredRequest> {
         let RequestInfo { mut params, tenant, metadata } = self.info.clone();
-        let mut inspection = Inspection::default();
-        inspection.task_metadata(metadata.as_ref())?;
-        inspection.history(std::slice::from_ref(&self.message))?;
         params.retain(|name, _| header_names.iter().any(|it| it.eq_ignore_ascii_case(name)));
         let (message, is_streaming) = (self.message.clone(), self.is_streaming);
-        let request = to_json(&RequestJson { message, metadata, tenant, is_streaming })?;
-        let (headers, shared) = (to_json(&params)?, &store.shared);
-        if request.len() > shared.options.max_task_bytes {
-            return Err(Error::Invalid("the request is larger than a task may be".to_owned()));
-        } else if headers.len() > MAX_HEADER_BYTES {
+        let shared = &store.shared;
+        let request = RequestJson { message, metadata, tenant, is_streaming }
+            .encode(shared.options.max_task_bytes)?;
+        let headers = to_json(&params)?;
+        if headers.len() > MAX_HEADER_BYTES {
             return Err(Error::Invalid("the headers to store are larger than 64 KiB".to_owned()));
         }
         let sealed = (!params.is_empty()).then(|| shared.vault.seal_headers(task_id, headers));

@@ -18,12 +18,14 @@ use super::chores::notifier::Notifier;
 use super::chores::rescuer::Rescuer;
 use super::chores::share::Share;
 use super::chores::sweeper::Sweeper;
+use super::chores::unblocker::Unblocker;
 use super::claim::ClaimDesk;
 use super::clearance::Clearance;
 use super::commit::Committer;
 use super::driver::DriverKit;
 use super::identity::Identity;
 use super::leases::Leases;
+use super::lines::Lines;
 use super::options::{ResumeOptions, RunOptions};
 use super::peers::Pulse;
 use super::queue::RunQueue;
@@ -74,11 +76,18 @@ impl Runs {
             rules: TurnRules {
                 max_task_bytes: store.shared.options.max_task_bytes,
                 max_checkpoint_bytes: options.resume.as_ref().map(|it| it.max_checkpoint_bytes),
+                retry: options.resume.as_ref().map(|it| it.retry),
                 run_for: options.run_for,
                 await_input_for: options.await_input_for,
                 has_receipts: options.keep_receipts_for().is_some(),
             },
             leases: Leases::new(shutdown.work.clone()),
+            lines: Lines::new(
+                store.db().clone(),
+                identity.agent_name.clone(),
+                options.lines,
+                queue.may_claim.clone(),
+            ),
             committer: Committer { store: store.clone(), identity: identity.clone(), stopping },
             recovery,
             canceler: canceler.clone(),
@@ -146,31 +155,35 @@ impl Runs {
         tokio::spawn(Sweeper { store: store(), lease_period, has_receipts }.run(stop()));
     }
 
-    /// The chores of a replica whose runs can be queued.
     fn start_claiming(&self, options: &RunOptions) {
         let Acceptor { kit, queue, tied, draining, .. } = &*self.acceptor;
-        let (stop, blame) = match &options.resume {
-            Some(resume) => (draining.clone(), resume.blame()),
-            // Tied runs can start nowhere else, so they are claimed during a drain too.
-            None if options.max_runs.is_some() => {
-                (self.no_runs_left.clone(), Blame { max_attempts: i64::MAX })
-            }
-            None => return,
-        };
-        let suspects = Arc::new(Semaphore::new(1));
+        let Committer { store, identity, .. } = &kit.committer;
+        let blame =
+            options.resume.as_ref().map_or(Blame { max_attempts: i64::MAX }, ResumeOptions::blame);
+        let has_tied_runs =
+            options.resume.is_none() && (options.max_runs.is_some() || !options.lines.are_off());
         let claimer = Claimer {
-            desk: ClaimDesk {
+            desk: Arc::new(ClaimDesk {
                 kit: kit.clone(),
                 queue: queue.clone(),
                 tied: tied.clone(),
                 blame,
-                suspects,
-                stop,
-            },
+                suspects: Arc::new(Semaphore::new(1)),
+                draining: draining.clone(),
+            }),
             resumer: Arc::new(Resumer { kit: kit.clone(), blame }),
-            share: options.max_runs.is_none().then(|| Share::new(Instant::now())),
+            unblocker: Unblocker::new(
+                store.db().clone(),
+                identity.agent_name.clone(),
+                kit.lines.clone(),
+            ),
+            has_tied_runs,
+            share: (options.resume.is_some() && options.max_runs.is_none())
+                .then(|| Share::new(Instant::now())),
         };
-        self.spawn_once_cleared(claimer.run());
+        // Tied runs can start nowhere else, so they are claimed during a drain too.
+        let stop = if has_tied_runs { &self.no_runs_left } else { draining };
+        self.spawn_once_cleared(claimer.run(stop.clone()));
         if cfg!(feature = "metrics") && options.resume.is_some() {
             let census = Census { store: kit.committer.store.clone(), queue: queue.clone() };
             tokio::spawn(census.run(draining.clone()));

@@ -109,6 +109,11 @@ impl Sharing {
 }
 
 impl HeldEvents {
+    pub fn has_artifact(&self, id: &str) -> bool {
+        let is_chunk = |event: &StreamResponse| matches!(event, StreamResponse::ArtifactUpdate(it) if it.artifact.artifact_id == id);
+        self.events.iter().rev().any(is_chunk)
+    }
+
     pub fn push(&mut self, event: StreamResponse, max_bytes: usize) -> Result<()> {
         self.inspection.event(&event)?;
         self.events.push(event);

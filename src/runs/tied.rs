@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::agent::RunContext;
 use super::cancel::LostRun;
+use super::context::{RunContext, RunMemory};
 use super::driver::DriverKit;
 use super::failure::FailureSender;
 use super::leases::{Lease, until_lost};
@@ -53,6 +53,10 @@ impl TiedRuns {
         taken
     }
 
+    pub fn has(&self, token: i64) -> bool {
+        self.waiting.lock().contains_key(&token)
+    }
+
     pub fn take(&self, token: i64) -> Option<TiedRun> {
         self.waiting.lock().remove(&token)
     }
@@ -76,7 +80,13 @@ impl TiedRuns {
             let Some(TiedRun { lease, info, .. }) = this.take(token) else {
                 return;
             };
-            let run = RunContext::new(&committer.store, &committer.identity, &row, 1, None, None);
+            let run = RunContext::new(
+                &committer.store,
+                &committer.identity,
+                &row,
+                RunMemory::default(),
+                None,
+            );
             let ended = match is_lost {
                 true => Box::pin(canceler.after_loss(LostRun { row, info, run })).await,
                 false => Box::pin(recovery.abandon(&lease.task_id, token, Reason::Shutdown)).await,

@@ -17,7 +17,7 @@ use crate::db::queries::tasks;
 use crate::db::{Backend, Backoff, Database, Dialect, PoolPermit, timed_out};
 use crate::model::body::to_json;
 use crate::model::write::{Outcome, Write};
-use crate::{Result, SqlTaskStore};
+use crate::{InTransaction, Result, SqlTaskStore};
 
 /// A transaction from [`RunContext::begin`](crate::RunContext::begin). Run SQL on `&mut *transaction`,
 /// as with sqlx's own. Dropping it rolls back that SQL and the events yielded since it began.
@@ -29,6 +29,12 @@ pub struct RunTransaction<DB: Backend> {
 }
 
 impl<DB: Backend> RunTransaction<DB> {
+    /// Submits, signals and edits other tasks inside this transaction, as far as `store` sees them. It
+    /// is [`SqlTaskStore::within`] for a run, whose own store is [`run.store()`](crate::RunContext::store).
+    pub fn using<'t>(&'t mut self, store: &'t SqlTaskStore) -> InTransaction<'t, DB> {
+        store.within(&mut self.transaction)
+    }
+
     /// The step that commits the SQL, the events and `state` together, if the run still holds its
     /// task. `state` is a [checkpoint](Step::checkpoint).
     ///

@@ -11,17 +11,20 @@ use tokio::time::Instant;
 
 use super::failure::RunError;
 use super::sharing::{AgentTransaction, Sharing};
-use super::step::{Step, StepKind};
+use super::step::{StateJson, Step, StepKind};
 use crate::engine::clock::{now, random_id};
 use crate::model::body::to_json;
 use crate::model::draft::{Draft, Rejection};
 use crate::model::event::status_of;
 use crate::model::mutation::Content;
-use crate::model::reason::{Reason, Trouble};
+use crate::model::reason::{Reason, Trouble, storable_error};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::{CheckpointEdit, RunEdit, RunRow, Teller};
+use crate::model::run::{CheckpointEdit, JobState, RunEdit, RunRow, Teller};
+use crate::model::signal::check_signal_name;
 use crate::model::state::is_interrupted;
+use crate::model::timeline::Cause;
+use crate::model::wait::{RetryPolicy, WakeTime};
 use crate::model::write::Progress;
 use crate::{Error, Result};
 
@@ -34,6 +37,8 @@ pub(super) struct TurnRules {
     pub max_task_bytes: usize,
     /// `None` with resuming off, where checkpoints are ignored.
     pub max_checkpoint_bytes: Option<usize>,
+    /// `None` with resuming off, where no run can wait.
+    pub retry: Option<RetryPolicy>,
     pub run_for: Option<Duration>,
     pub await_input_for: Option<Duration>,
     pub has_receipts: bool,
@@ -63,9 +68,11 @@ pub(super) struct TurnDraft {
     saved: Option<Arc<str>>,
     /// Whether the agent's latest step was a checkpoint, so that nothing would repeat if it stopped now.
     is_at_checkpoint: bool,
-    /// Set by a status, a checkpoint or a transaction's commit. The agent is not polled until
+    /// Set by a status, a checkpoint, a wait or a transaction's commit. The agent is not polled until
     /// that is committed.
     at_barrier: bool,
+    /// Whether the agent was shown a signal, which its next checkpoint or the turn's end consumes.
+    has_signal: bool,
     run_deadline: Option<Instant>,
     input_deadline: Option<Instant>,
     pub sharing: Sharing,
@@ -79,9 +86,21 @@ enum Output {
     BareMessage,
 }
 
+/// What a run does after a step.
+#[derive(Debug, PartialEq)]
+pub(super) enum AfterStep {
+    GoOn,
+    /// The next commit puts it to sleep.
+    Sleep,
+    /// Once all is committed, its task is rewound and its job gets this row.
+    Retry(Box<RunRow>),
+}
+
 /// Why a step could not be taken.
 #[derive(Debug)]
 pub(super) enum StepError {
+    /// The agent may not wait. Its sender is shown the FAILED task, whose status says why.
+    CannotWait(Trouble),
     /// The draft is as it was before the step.
     Refused(RunError),
     /// The draft may hold events of a transaction that will not commit, so it must never be written.
@@ -111,13 +130,17 @@ impl TurnDraft {
             output: Output::Nothing,
             is_answer: prior_status.is_some(),
             hidden_status: prior_status.filter(|prior| {
-                stored.state == TaskState::Submitted && prior.state != TaskState::Submitted
+                // A retry from the turn's start shows WORKING, though the agent has given no status.
+                let is_at_start =
+                    stored.state == TaskState::Submitted || run.retries > 0 && saved.is_none();
+                is_at_start && prior.state != TaskState::Submitted
             }),
             checkpoint: None,
             is_checkpoint_in_flight: false,
             saved,
             is_at_checkpoint: false,
             at_barrier: false,
+            has_signal: run.signal.is_some(),
             run_deadline: run.deadline_in_ms.map(after_ms),
             input_deadline: input_wait.map(|wait| Instant::now() + wait),
             sharing: Sharing::None,
@@ -165,20 +188,97 @@ impl TurnDraft {
         self.is_at_checkpoint
     }
 
-    pub fn take(&mut self, Step(step): Step) -> Result<(), StepError> {
-        let taken = match (step, self.sharing.held_events()) {
-            (StepKind::Event(event), None) => self.apply(event),
-            (StepKind::Event(event), Some(held)) => {
-                held.push(event, self.rules.max_task_bytes).map_err(|it| Rejection::from(it).into())
+    pub fn take(&mut self, Step(step): Step) -> Result<AfterStep, StepError> {
+        let taken = match step {
+            StepKind::Event(event) => self.take_event(event),
+            StepKind::OwnEvent(event) => {
+                let event = self.addressed(event);
+                self.take_event(event)
             }
-            (StepKind::Checkpoint(state), None) => self.set_checkpoint(state),
             // The transaction's commit will bring a later state.
-            (StepKind::Checkpoint(_), Some(_)) => Ok(()),
-            (StepKind::Commit(transaction, state), _) => {
-                return self.take_transaction(transaction, state).map_err(StepError::DraftSpoiled);
+            StepKind::Checkpoint(_) if self.sharing.held_events().is_some() => Ok(()),
+            StepKind::Checkpoint(state) => self.set_checkpoint(state),
+            StepKind::Commit(transaction, state) => {
+                self.take_transaction(transaction, state).map_err(StepError::DraftSpoiled)?;
+                Ok(())
             }
+            StepKind::Sleep { until, signal, state } => return self.sleep(until, signal, state),
+            StepKind::Retry { delay, error } => return self.retry(delay, &error),
         };
-        taken.map_err(StepError::Refused)
+        taken.map(|()| AfterStep::GoOn).map_err(StepError::Refused)
+    }
+
+    fn addressed(&mut self, mut event: StreamResponse) -> StreamResponse {
+        let task_id = self.draft.task().id.clone();
+        match &mut event {
+            StreamResponse::StatusUpdate(update) => update.task_id = task_id,
+            StreamResponse::ArtifactUpdate(update) => {
+                let id = &update.artifact.artifact_id;
+                let exists = self.draft.has_artifact(id)
+                    || self.sharing.held_events().is_some_and(|held| held.has_artifact(id));
+                (update.task_id, update.append) = (task_id, Some(exists));
+            }
+            StreamResponse::Task(_) | StreamResponse::Message(_) => {}
+        }
+        event
+    }
+
+    fn take_event(&mut self, event: StreamResponse) -> Result<(), RunError> {
+        match self.sharing.held_events() {
+            Some(held) => {
+                Ok(held.push(event, self.rules.max_task_bytes).map_err(Rejection::from)?)
+            }
+            None => self.apply(event),
+        }
+    }
+
+    fn sleep(
+        &mut self,
+        until: WakeTime,
+        signal: Option<String>,
+        state: StateJson,
+    ) -> Result<AfterStep, StepError> {
+        self.check_may_wait(None)?;
+        if self.sharing.held_events().is_some() {
+            return Err(refused(Error::Invalid(
+                "the agent cannot wait inside its transaction".to_owned(),
+            )));
+        }
+        signal.as_deref().map_or(Ok(()), check_signal_name).map_err(refused)?;
+        self.set_checkpoint(state).map_err(StepError::Refused)?;
+        self.draft.show_working(now()).map_err(refused)?;
+        self.run =
+            until.put_to_sleep(RunRow { signal, crashes: 0, retries: 0, ..self.run.clone() });
+        // No replica has the new token, so this one can write nothing more.
+        self.move_lease(random_id());
+        Ok(AfterStep::Sleep)
+    }
+
+    fn retry(&self, delay: Option<Duration>, error: &str) -> Result<AfterStep, StepError> {
+        let (policy, retries) = (self.check_may_wait(Some(error))?, self.run.retries);
+        if retries >= policy.max_retries.into() {
+            return Err(StepError::CannotWait(Trouble::new(Reason::TooManyRetries, error)));
+        }
+        let delay = delay.unwrap_or_else(|| policy.delay(retries, random_id() as u64));
+        let run = RunRow {
+            retries: retries + 1,
+            last_error: Some(storable_error(error)),
+            ..self.run.clone()
+        };
+        Ok(AfterStep::Retry(WakeTime::After(delay).put_to_sleep(run).into()))
+    }
+
+    /// A wait leaves the task WORKING, so it would take back a question that a client may be answering.
+    fn check_may_wait(&self, error: Option<&str>) -> Result<RetryPolicy, StepError> {
+        let Some(policy) = self.rules.retry else {
+            let error = error.map(storable_error);
+            return Err(StepError::CannotWait(Trouble { reason: Reason::ResumingOff, error }));
+        };
+        if is_interrupted(&self.draft.task().status.state) {
+            let why = "the agent cannot wait or retry after it has asked; end the turn, or emit WORKING first";
+            return Err(refused(Error::Invalid(why.to_owned())));
+        }
+        Ok(policy)
     }
 
     fn apply(&mut self, mut event: StreamResponse) -> Result<(), RunError> {
@@ -225,17 +325,18 @@ impl TurnDraft {
         Ok(())
     }
 
-    fn set_checkpoint(&mut self, state: Result<String>) -> Result<(), RunError> {
+    fn set_checkpoint(&mut self, state: StateJson) -> Result<(), RunError> {
         let Some(limit) = self.rules.max_checkpoint_bytes else {
             return Ok(());
         };
         let reason = match state {
             Ok(state) if state.len() <= limit => {
-                if self.run.crashes > 0
+                if (self.run.crashes > 0 || self.run.retries > 0)
                     && !self.saved.as_ref().is_some_and(|it| is_same(it, &state))
                 {
-                    self.run.crashes = 0;
+                    (self.run.crashes, self.run.retries) = (0, 0);
                 }
+                self.run.signal = None;
                 (self.checkpoint, self.at_barrier, self.is_at_checkpoint) =
                     (Some(state), true, true);
                 return Ok(());
@@ -250,7 +351,7 @@ impl TurnDraft {
     fn take_transaction(
         &mut self,
         transaction: Box<dyn AgentTransaction>,
-        state: Result<String>,
+        state: StateJson,
     ) -> Result<(), RunError> {
         for event in self.sharing.finish(transaction)? {
             if self.is_open() {
@@ -313,6 +414,12 @@ impl TurnDraft {
             checkpoint: Some(state),
         });
         self.is_checkpoint_in_flight = checkpoint.is_some();
+        let consumes_signal = self.has_signal && (checkpoint.is_some() || !is_open);
+        let cause = match &self.run {
+            RunRow { state: JobState::Sleeping, signal: Some(_), .. } => Some(Cause::WaitForSignal),
+            RunRow { state: JobState::Sleeping, .. } => Some(Cause::Sleep),
+            _ => progress.cause,
+        };
         let is_outdated =
             self.written_has_asked.replace(self.run.has_asked) != Some(self.run.has_asked);
         // A fold must first copy the task at the checkpoint into the job.
@@ -327,7 +434,14 @@ impl TurnDraft {
             Some(self.failing.clone().unwrap_or_else(|| RunEdit::awaiting(&progress.row, left_ms)))
         };
         let receipt = self.note_of_bare_message(&progress)?;
-        Ok(Progress { run, receipt, last_error: self.last_error.clone(), ..progress })
+        Ok(Progress {
+            run,
+            receipt,
+            consumes_signal,
+            cause,
+            last_error: self.last_error.clone(),
+            ..progress
+        })
     }
 
     /// A client that repeats its message must get the same bare reply, so the receipt names it.
@@ -355,6 +469,10 @@ impl TurnDraft {
         (self.at_barrier, self.is_at_checkpoint) = (false, false);
         self.sharing.grant();
     }
+}
+
+fn refused(error: Error) -> StepError {
+    StepError::Refused(Rejection::Refused(error).into())
 }
 
 /// A streaming answer's agent is shown the history without that answer. If it emits that history, or adds

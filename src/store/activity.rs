@@ -7,13 +7,15 @@ use time::OffsetDateTime;
 
 use super::SqlTaskStore;
 use crate::db::Fetch;
-use crate::db::queries::activity::{self, Activity};
+use crate::db::queries::activity::{self, Activity, Sleepers};
 use crate::db::queries::heartbeats;
 use crate::engine::clock;
 use crate::error::Result;
 use crate::model::row::TaskRow;
+use crate::model::run::JobState;
 use crate::model::scope::Among;
 use crate::model::time::{instant, instant_ms};
+use crate::model::wait::Wait;
 
 /// A task's open turn under a [`ReplicaHandler`](crate::ReplicaHandler).
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,6 +30,12 @@ pub struct RunStatus {
     pub replica: Option<String>,
     /// One more than its crashes so far.
     pub attempt: u32,
+    /// Its [retries](crate::RunContext::retries) since its last checkpoint.
+    pub retries: u32,
+    /// What it waits for, if it sleeps, or is queued and needs more than room.
+    pub wait: Option<Wait>,
+    /// When its wait ends at the latest, by the database's clock.
+    pub wakes_at: Option<OffsetDateTime>,
     /// When its message was accepted. It is never `None`.
     pub accepted_at: Option<OffsetDateTime>,
     /// When its replica counts as silent unless it is heard from, by the database's clock. For a run
@@ -46,6 +54,8 @@ pub enum RunState {
     Queued,
     /// Its agent is at work.
     Running,
+    /// It [waits](crate::manual::waiting) for a time, a retry or a signal, and no replica holds it.
+    Sleeping,
     /// Its replica has gone silent, and it waits for a live replica to recover it.
     Expired,
 }
@@ -78,6 +88,20 @@ pub struct QueueStatus {
     pub age_ms: u64,
 }
 
+/// The runs of all agents that [sleep](RunState::Sleeping), by what they wait for.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SleeperStatus {
+    /// Those that wait for a time, and the tasks that were submitted for later.
+    pub for_time: u64,
+    /// Those that wait to try again.
+    pub for_retry: u64,
+    /// Those that wait for a signal.
+    pub for_signal: u64,
+    /// The first time at which one is due, by the database's clock.
+    pub next_wake: Option<OffsetDateTime>,
+}
+
 /// The activity of some tasks. Any other has none.
 pub(super) struct Activities(HashMap<String, Activity>);
 
@@ -96,14 +120,18 @@ impl Activities {
         let turn = self.0.get(id)?.turn.as_ref()?;
         let expires_ms = turn.expires_ms.unwrap_or(turn.now_ms);
         Some(RunStatus {
-            state: match turn.is_queued {
+            state: match turn.state {
                 _ if expires_ms < turn.now_ms => RunState::Expired,
-                true => RunState::Queued,
-                false => RunState::Running,
+                JobState::Queued => RunState::Queued,
+                JobState::Sleeping => RunState::Sleeping,
+                _ => RunState::Running,
             },
             agent: Some(turn.agent.clone()),
             replica: turn.replica.clone(),
-            attempt: turn.attempt as u32,
+            attempt: turn.attempt.max(1) as u32,
+            retries: turn.retries as u32,
+            wait: turn.wait.clone(),
+            wakes_at: turn.run_at_ms.map(instant_ms),
             accepted_at: Some(instant(turn.accepted_at)),
             lease_expires_at: instant_ms(expires_ms),
             deadline: turn.deadline_ms.map(instant_ms),
@@ -119,6 +147,7 @@ impl Activities {
 pub(super) struct Fleet {
     pub replicas: Vec<ReplicaStatus>,
     pub queue: QueueStatus,
+    pub sleepers: SleeperStatus,
     pub live_turns: u64,
     pub expired_turns: u64,
 }
@@ -141,7 +170,11 @@ impl SqlTaskStore {
         };
         let expired_turns = held.iter().map(|held| held.expired).sum();
         let turns: u64 = held.iter().map(|held| held.running + held.queued).sum();
+        let Sleepers { all, for_retry, for_signal, first_run_at_ms } =
+            activity::sleepers(self.db(), agents).await?;
+        let (for_time, next_wake) = (all - for_retry - for_signal, first_run_at_ms.map(instant_ms));
         Ok(Fleet {
+            sleepers: SleeperStatus { for_time, for_retry, for_signal, next_wake },
             replicas: replicas.collect(),
             queue,
             live_turns: turns - expired_turns,

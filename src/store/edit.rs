@@ -93,7 +93,7 @@ impl SqlTaskStore {
     /// [`Error::Terminal`] if that would change a terminal state, and [`Error::Capacity`].
     pub async fn put(&self, task: Task) -> Result<TaskVersion> {
         let outline = Outline::of(&task);
-        let outcome = self.submit("put", self.write_task(task, Op::Put)).await?;
+        let outcome = self.apply("put", self.write_task(task, Op::Put)).await?;
         Ok(self.note_given(outline, outcome, Tier::Other))
     }
 
@@ -107,7 +107,7 @@ impl SqlTaskStore {
     /// [`Error::Conflict`] if it is at another version, [`Error::NotFound`] and [`Error::Terminal`].
     pub async fn compare_and_swap(&self, task: Task, version: TaskVersion) -> Result<TaskVersion> {
         let write = self.write_task(task, |task| Op::Modify(task, Expect::Version(version as i64)));
-        Ok(self.submit("compare_and_swap", write).await?.version())
+        Ok(self.apply("compare_and_swap", write).await?.version())
     }
 
     /// Changes the task atomically. If another writer gets in first, `change` runs again on the
@@ -217,7 +217,7 @@ impl SqlTaskStore {
     ///
     /// [`Error::NotFound`], and [`Error::NotCancelable`] if it has already ended.
     pub async fn cancel(&self, id: &str) -> Result<Task> {
-        self.submit("cancel", self.write(id, Op::Cancel(CancelRequest::default())))
+        self.apply("cancel", self.write(id, Op::Cancel(CancelRequest::default())))
             .await?
             .into_task(id)
     }
@@ -228,7 +228,7 @@ impl SqlTaskStore {
     ///
     /// As [`Self::cancel`].
     pub async fn cancel_with(&self, id: &str, reason: Message) -> Result<Task> {
-        self.submit("cancel", self.write(id, Op::Cancel(reason.into()))).await?.into_task(id)
+        self.apply("cancel", self.write(id, Op::Cancel(reason.into()))).await?.into_task(id)
     }
 
     /// Deletes the task with its push configs, and says whether it existed.
@@ -241,7 +241,7 @@ impl SqlTaskStore {
     ///
     /// Only [the common ones](Self#errors).
     pub async fn delete(&self, id: &str) -> Result<bool> {
-        let existed = self.submit("delete", self.write(id, Op::Delete)).await?.changed;
+        let existed = self.apply("delete", self.write(id, Op::Delete)).await?.changed;
         if existed {
             self.db().wipe_soon().await;
         }
@@ -249,7 +249,7 @@ impl SqlTaskStore {
     }
 
     async fn edit(&self, operation: &'static str, id: &str, edit: Edit) -> Result<TaskVersion> {
-        Ok(self.submit(operation, self.write(id, Op::Edit(Box::new(edit)))).await?.version())
+        Ok(self.apply(operation, self.write(id, Op::Edit(Box::new(edit)))).await?.version())
     }
 
     pub(crate) fn write_task(&self, task: Task, op: impl FnOnce(Arc<Task>) -> Op) -> Write {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use a2a::TaskState;
 use serde::Serialize;
 
-use super::{QueueStatus, ReplicaStatus, SqlTaskStore, WebhookBacklog};
+use super::{QueueStatus, ReplicaStatus, SleeperStatus, SqlTaskStore, WebhookBacklog};
 use crate::db::queries::{catalog, counts};
 use crate::db::{timed_out, usable_format};
 use crate::error::{Error, Result};
@@ -73,8 +73,10 @@ pub struct StoreStatus {
     pub expired_leases: u64,
     /// The replicas, by agent and name.
     pub replicas: Vec<ReplicaStatus>,
-    /// The runs that wait.
+    /// The runs that wait for room.
     pub queue: QueueStatus,
+    /// The runs that wait for a time, a retry or a signal.
+    pub sleepers: SleeperStatus,
     /// What webhooks are owed.
     pub webhooks: WebhookBacklog,
 }
@@ -144,7 +146,7 @@ impl SqlTaskStore {
         }
     }
 
-    /// What the database holds. The cost grows with the owners, and not with the tasks.
+    /// What the database holds. The cost grows with the owners and the open turns, and not with the tasks.
     ///
     /// # Errors
     ///
@@ -182,6 +184,7 @@ impl SqlTaskStore {
                 expired_leases: fleet.expired_turns,
                 replicas: fleet.replicas,
                 queue: fleet.queue,
+                sleepers: fleet.sleepers,
                 webhooks: match agents {
                     Among::Any => self.count_backlog().await?,
                     agents => self.backlog_of(agents).await?,

@@ -13,6 +13,8 @@ mod query;
 #[cfg(feature = "encryption")]
 mod reencrypt;
 mod retention;
+mod signal;
+mod submit;
 mod timeline;
 mod transaction;
 mod vault;
@@ -32,7 +34,7 @@ use tokio::task::AbortHandle;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, field};
 
-pub use self::activity::{QueueStatus, ReplicaStatus, RunState, RunStatus};
+pub use self::activity::{QueueStatus, ReplicaStatus, RunState, RunStatus, SleeperStatus};
 pub use self::deliveries::{Delivery, DeliveryState, WebhookBacklog};
 pub use self::edit::TaskRecord;
 pub use self::inspect::{Stats, StoreStatus};
@@ -40,6 +42,7 @@ pub use self::list::{Page, TaskSummary};
 pub use self::push::SqlPushConfigStore;
 pub use self::query::TaskQuery;
 pub use self::retention::PruneReport;
+pub use self::submit::Submission;
 pub use self::timeline::TimelineEntry;
 pub use self::transaction::InTransaction;
 pub(crate) use self::vault::Vault;
@@ -245,7 +248,7 @@ impl SqlTaskStore {
         Write { keep_timeline: self.shared.options.timeline, ..write }
     }
 
-    pub(crate) async fn submit(&self, operation: &'static str, write: Write) -> Result<Outcome> {
+    pub(crate) async fn apply(&self, operation: &'static str, write: Write) -> Result<Outcome> {
         self.traced(operation, self.shared.writer.submit(write)).await
     }
 

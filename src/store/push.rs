@@ -46,7 +46,7 @@ impl SqlPushConfigStore {
     ) -> Result<TaskPushNotificationConfig> {
         let row = self.row(&mut config)?;
         let write = self.store.write(&config.task_id, Op::Push(PushEdit::Save(row)));
-        self.store.submit("save_push_config", write).await?;
+        self.store.apply("save_push_config", write).await?;
         Ok(config)
     }
 
@@ -65,6 +65,14 @@ impl SqlPushConfigStore {
             config.id =
                 opened.flatten().find_map(|mut old| old.id.take().filter(|_| old == *config));
         }
+        self.deliverable_row(config)
+    }
+
+    /// As [`Self::row`], and also refuses a config from which no request could be made.
+    pub(super) fn deliverable_row(
+        &self,
+        config: &mut TaskPushNotificationConfig,
+    ) -> Result<PushRow> {
         let row = self.row(config)?;
         receiver_of(config).map(|_| row)
     }
@@ -113,7 +121,7 @@ impl SqlPushConfigStore {
         let config_id = config_id.map(to_json).transpose()?;
         let edit = config_id.map_or(PushEdit::Clear, |config_id| PushEdit::Remove { config_id });
         let deleted =
-            self.store.submit("delete_push_config", self.store.write(task_id, Op::Push(edit)));
+            self.store.apply("delete_push_config", self.store.write(task_id, Op::Push(edit)));
         self.missing_as_empty(deleted.await.map(drop))
     }
 

@@ -23,9 +23,10 @@ pub struct TimelineEntry {
     ///
     /// | Cause | What happened |
     /// |---|---|
-    /// | `message` | A client's message was accepted |
+    /// | `message` | A client's message was accepted, or the task was submitted |
     /// | `agent` | The agent gave a status |
     /// | `claim` | A replica took the turn from the queue, to start or resume it |
+    /// | `sleep`, `wait`, `retry` | The run began to wait for a time, a signal or its next try |
     /// | `rewind` | The task went back to the state that it had at its checkpoint |
     /// | `cancel` | Someone canceled the task |
     /// | `edit` | Someone wrote to the store, as the SDK's own handler does |

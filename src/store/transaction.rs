@@ -1,13 +1,15 @@
-//! Creating and editing tasks inside the application's own transaction.
+//! Submitting, signalling, creating and editing tasks inside the application's own transaction.
 
 use std::sync::Arc;
 use std::{fmt, slice};
 
 use a2a::{Artifact, Message, Task, TaskStatus};
 use a2a_server::task_store::{StoredTask, TaskVersion};
+use serde::Serialize;
 use sqlx::Connection;
 
-use super::{SqlTaskStore, TaskRecord};
+use super::submit::CheckedSubmission;
+use super::{SqlTaskStore, Submission, TaskRecord};
 use crate::db::Backend;
 use crate::db::queries::{content, tasks};
 use crate::error::{Error, Result};
@@ -66,12 +68,12 @@ impl<DB: Backend> InTransaction<'_, DB> {
 
     /// Creates a task, and returns its version. An id that is taken is [`Error::AlreadyExists`].
     pub async fn create(&mut self, task: Task) -> Result<TaskVersion> {
-        Ok(self.submit("create", self.store.write_task(task, Op::Create)).await?.version())
+        Ok(self.apply("create", self.store.write_task(task, Op::Create)).await?.version())
     }
 
     /// As [`SqlTaskStore::put`].
     pub async fn put(&mut self, task: Task) -> Result<TaskVersion> {
-        Ok(self.submit("put", self.store.write_task(task, Op::Put)).await?.version())
+        Ok(self.apply("put", self.store.write_task(task, Op::Put)).await?.version())
     }
 
     /// As [`SqlTaskStore::modify`]. The task is locked first, so `change` runs once.
@@ -87,7 +89,7 @@ impl<DB: Backend> InTransaction<'_, DB> {
         }
         let task = Arc::new(task);
         let write = self.store.write(id, Op::Modify(task.clone(), Expect::Any));
-        let version = self.submit("modify", write).await?.version();
+        let version = self.apply("modify", write).await?.version();
         Ok(StoredTask { task: Arc::unwrap_or_clone(task), version })
     }
 
@@ -109,25 +111,59 @@ impl<DB: Backend> InTransaction<'_, DB> {
     /// As [`SqlTaskStore::cancel`].
     pub async fn cancel(&mut self, id: &str) -> Result<Task> {
         let write = self.store.write(id, Op::Cancel(CancelRequest::default()));
-        self.submit("cancel", write).await?.into_task(id)
+        self.apply("cancel", write).await?.into_task(id)
     }
 
     /// As [`SqlTaskStore::cancel_with`].
     pub async fn cancel_with(&mut self, id: &str, reason: Message) -> Result<Task> {
-        self.submit("cancel", self.store.write(id, Op::Cancel(reason.into()))).await?.into_task(id)
+        self.apply("cancel", self.store.write(id, Op::Cancel(reason.into()))).await?.into_task(id)
     }
 
     /// As [`SqlTaskStore::delete`].
     pub async fn delete(&mut self, id: &str) -> Result<bool> {
-        Ok(self.submit("delete", self.store.write(id, Op::Delete)).await?.changed)
+        Ok(self.apply("delete", self.store.write(id, Op::Delete)).await?.changed)
+    }
+
+    /// As [`SqlTaskStore::submit`]. The task starts after the commit.
+    pub async fn submit(&mut self, submission: Submission) -> Result<Task> {
+        let checked = CheckedSubmission::new(self.store, submission)?;
+        if let Some(task) = checked.earlier_task(DB::lend(self.connection).0).await? {
+            return Ok(task);
+        }
+        let write = checked.write(self.store, DB::lend(self.connection).0).await?;
+        match self.apply("submit", write).await {
+            Err(error) if error.is_duplicate_key() => {
+                checked.earlier_task(DB::lend(self.connection).0).await?.ok_or(error)
+            }
+            outcome => outcome?.into_task(&checked.id),
+        }
+    }
+
+    /// As [`SqlTaskStore::signal`].
+    pub async fn signal(&mut self, id: &str, name: &str, payload: &impl Serialize) -> Result<()> {
+        self.apply("signal", self.store.signal_write(id, name, payload, None)?).await.map(drop)
+    }
+
+    /// As [`SqlTaskStore::signal_once`].
+    pub async fn signal_once(
+        &mut self,
+        id: &str,
+        name: &str,
+        payload: &impl Serialize,
+        key: &str,
+    ) -> Result<bool> {
+        Ok(self
+            .apply("signal", self.store.signal_write(id, name, payload, Some(key))?)
+            .await?
+            .changed)
     }
 
     async fn edit(&mut self, operation: &'static str, id: &str, edit: Edit) -> Result<TaskVersion> {
-        Ok(self.submit(operation, self.store.write(id, Op::Edit(edit.into()))).await?.version())
+        Ok(self.apply(operation, self.store.write(id, Op::Edit(edit.into()))).await?.version())
     }
 
     /// A write takes several statements, so a savepoint keeps it whole.
-    async fn submit(&mut self, operation: &'static str, write: Write) -> Result<Outcome> {
+    async fn apply(&mut self, operation: &'static str, write: Write) -> Result<Outcome> {
         let (store, connection) = (self.store, &mut *self.connection);
         let applied = async move {
             if store.shared.writer.is_closed() {

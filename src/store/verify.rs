@@ -179,7 +179,7 @@ async fn check_job(snapshot: &mut Session, task: &TaskRow) -> Result<()> {
         (&task.id, |what| Error::corrupt(&task.id, format_args!("its {what} is gone")));
     let run = runs::row(&mut *snapshot, id).await?.ok_or_else(|| gone("run's row"))?;
     run.check_against(task)?;
-    if run.state == JobState::Queued || run.state == JobState::Running && run.is_resumable {
+    if run.state == JobState::Queued || run.state.is_open() && run.is_resumable {
         let saved = runs::saved(snapshot, id).await?.ok_or_else(|| gone("run's request"))?;
         decode::<RequestJson>(id, "request", saved.stored_request.request.as_bytes())?;
         saved

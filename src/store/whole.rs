@@ -26,7 +26,7 @@ impl SqlTaskStore {
         if self.shared.bases.take_missed(&task.id, self.caller(), &outline) {
             return Ok(None);
         }
-        let outcome = self.submit("create", self.write_task(task, Op::Create)).await?;
+        let outcome = self.apply("create", self.write_task(task, Op::Create)).await?;
         Ok(Some(self.note_given(outline, outcome, Tier::Open)))
     }
 
@@ -34,7 +34,7 @@ impl SqlTaskStore {
     pub(crate) async fn update_whole(&self, task: Task) -> Result<TaskVersion> {
         let (bases, outline) = (&self.shared.bases, Outline::of(&task));
         let base = bases.find(&task.id, self.caller(), &outline);
-        match self.submit("update", self.write_task(task, |task| Op::Update(task, base))).await {
+        match self.apply("update", self.write_task(task, |task| Op::Update(task, base))).await {
             Ok(outcome) => Ok(self.note_given(outline, outcome, Tier::Open)),
             Err(Error::NotFound { id }) => {
                 bases.note_missed(&id, self.caller(), &outline);

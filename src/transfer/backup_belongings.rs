@@ -1,5 +1,8 @@
-//! The parts of a backup's line that hold a task's run, deliveries, receipts, timeline and last error.
+//! The parts of a backup's line that hold a task's run, deliveries, receipts, signals, timeline and last
+//! error.
 //! Each is left out where the task has none.
+
+use std::collections::HashSet;
 
 use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
@@ -9,10 +12,11 @@ use crate::model::body::to_json;
 use crate::model::delivery::DeliveryTrouble;
 use crate::model::json::fields::{Fields, Json, Read, expected, flaw, list, string};
 use crate::model::json::reader;
-use crate::model::limits::MAX_KEY_BYTES;
+use crate::model::limits::{MAX_KEY_BYTES, is_key};
 use crate::model::reason::storable_error;
 use crate::model::receipt::ReceiptRow;
 use crate::model::run::{JobState, RunRow, WholeJob};
+use crate::model::signal::SignalRow;
 use crate::model::state::state_named;
 use crate::model::time;
 use crate::model::timeline::{MAX_ENTRIES, TimelineRow};
@@ -28,7 +32,7 @@ fn ms_to_json(ms: i64) -> String {
 }
 
 pub(super) fn write(belongings: &Belongings, record: &mut Value) {
-    let Belongings { job, deliveries, receipts, timeline, last_error } = belongings;
+    let Belongings { job, deliveries, receipts, signals, timeline, last_error } = belongings;
     if let Some(text) = last_error {
         record["lastError"] = json!(text);
     }
@@ -42,6 +46,11 @@ pub(super) fn write(belongings: &Belongings, record: &mut Value) {
             "acceptedVersion": run.accepted_version,
             "attempt": run.attempt,
             "crashes": run.crashes,
+            "retries": (run.retries > 0).then_some(run.retries),
+            "wakesAt": run.run_at_ms.map(ms_to_json),
+            "signal": run.signal,
+            "lastError": run.last_error,
+            "holdsContext": run.holds_context.then_some(true),
             "hasAsked": run.has_asked,
             "isResumable": run.is_resumable,
             "deadline": job.deadline_ms.map(ms_to_json),
@@ -50,6 +59,7 @@ pub(super) fn write(belongings: &Belongings, record: &mut Value) {
             "headers": job.headers,
             "prior": job.prior,
             "checkpoint": job.checkpoint,
+            "previousCheckpoint": job.previous_checkpoint,
             "checkpointTask": job.checkpoint_task,
             "cancel": job.cancel,
         }));
@@ -79,9 +89,12 @@ pub(super) fn write(belongings: &Belongings, record: &mut Value) {
     let timeline = timeline.iter().map(|it| {
         json!({"at": time_to_json(it.at), "state": it.state, "cause": it.cause, "replica": it.replica})
     });
-    let lists: [(_, Vec<_>); 3] = [
+    let signals =
+        signals.iter().map(|it| json!({"name": it.name, "key": it.key, "payload": it.payload}));
+    let lists: [(_, Vec<_>); 4] = [
         ("deliveries", deliveries.collect()),
         ("receipts", receipts.collect()),
+        ("signals", signals.collect()),
         ("timeline", timeline.collect()),
     ];
     for (name, items) in lists.into_iter().filter(|(_, items)| !items.is_empty()) {
@@ -102,7 +115,13 @@ pub(super) fn read(record: &mut Fields<'_>, task_id: &str) -> Read<Belongings> {
     if deliveries.windows(2).any(|pair| pair[0].config_id == pair[1].config_id) {
         return Err(flaw("names a config twice").within("deliveries"));
     }
+    let mut signals = record.or_default("signals", list(signal))?;
+    signals.iter_mut().zip(1..).for_each(|(signal, position)| signal.position = position);
+    if HashSet::<_>::from_iter(signals.iter().map(|it| &it.key)).len() < signals.len() {
+        return Err(flaw("has a key twice").within("signals"));
+    }
     Ok(Belongings {
+        signals,
         job: record.optional("run", job)?.map(Box::new),
         deliveries,
         receipts: record.or_default("receipts", list(|json| receipt(json, task_id)))?,
@@ -125,6 +144,11 @@ fn job(json: Json<'_>) -> Read<WholeJob> {
             accepted_version: fields.required("acceptedVersion", count)?,
             attempt: fields.required("attempt", count)?,
             crashes: fields.or_default("crashes", count)?,
+            retries: fields.or_default("retries", count)?,
+            run_at_ms: fields.optional("wakesAt", nanos)?.map(|nanos| nanos / NANOS_PER_MS),
+            signal: fields.optional("signal", key)?,
+            last_error: fields.optional("lastError", string)?.as_deref().map(storable_error),
+            holds_context: fields.or_default("holdsContext", flag)?,
             has_asked: fields.or_default("hasAsked", flag)?,
             is_resumable: fields.or_default("isResumable", flag)?,
             ..RunRow::default()
@@ -136,6 +160,7 @@ fn job(json: Json<'_>) -> Read<WholeJob> {
         headers: fields.optional("headers", storable)?,
         prior: fields.optional("prior", storable)?,
         checkpoint: fields.optional("checkpoint", storable)?,
+        previous_checkpoint: fields.optional("previousCheckpoint", storable)?,
         checkpoint_task: fields.optional("checkpointTask", storable)?,
         cancel: fields.optional("cancel", storable)?,
     })
@@ -168,6 +193,18 @@ fn receipt(json: Json<'_>, task_id: &str) -> Read<ReceiptRow> {
         version: fields.required("version", count)?,
         expires_ms: fields.required("expiresAt", nanos)? / NANOS_PER_MS,
         reply_id: fields.optional("replyId", storable)?,
+    })
+}
+
+/// Its position comes from its place in the list.
+fn signal(json: Json<'_>) -> Read<SignalRow> {
+    let mut fields = Fields::of(json)?;
+    Ok(SignalRow {
+        position: 0,
+        name: fields.required("name", key)?,
+        key: fields.required("key", key)?,
+        write_id: 0,
+        payload: fields.optional("payload", storable)?,
     })
 }
 
@@ -204,6 +241,13 @@ fn name(json: Json<'_>) -> Read<String> {
         text if text.len() > 2048 => Err(flaw("is longer than 2,048 bytes")),
         text => Ok(text),
     }
+}
+
+/// A text that shares an index entry with a task's id.
+fn key(json: Json<'_>) -> Read<String> {
+    Some(storable(json)?)
+        .filter(|text| is_key(text))
+        .ok_or_else(|| flaw("is longer than 512 bytes"))
 }
 
 /// It stays JSON, as it is stored.

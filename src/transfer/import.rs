@@ -15,6 +15,7 @@ use crate::db::queries::import::{self, Existing};
 use crate::error::{ConflictReason, Error, Result};
 use crate::model::json::fields::Notes;
 use crate::model::limits::{MAX_CHECKPOINT_BYTES, check_agent, check_owner, is_key};
+use crate::model::signal::MAX_SIGNALS_BYTES;
 use crate::model::write::{Op, Provenance, Restore, Write};
 use crate::{Problem, SqlTaskStore};
 
@@ -168,10 +169,11 @@ impl<'a, P: FnMut(u64)> Importer<'a, P> {
     }
 
     /// The same for a backup, whose run can add a request, an earlier status, the task at its
-    /// checkpoint and the checkpoint itself. Quoting each can double it.
+    /// checkpoint, two checkpoints and signals. Quoting each can double it.
     pub fn max_backup_record_bytes(&self) -> usize {
         let max_task_bytes = self.store.shared.options.max_task_bytes;
-        self.max_record_bytes() + 2 * (3 * max_task_bytes + MAX_CHECKPOINT_BYTES)
+        self.max_record_bytes()
+            + 2 * (3 * max_task_bytes + 2 * MAX_CHECKPOINT_BYTES + MAX_SIGNALS_BYTES)
     }
 
     /// Reports a record that cannot be imported. The import goes on.

@@ -90,7 +90,7 @@ impl Courier {
         let reason = Reason::WebhookFailed;
         let write =
             self.store.write(task_id, Op::Fail { reason, message_id: a2a::new_message_id() });
-        match self.store.submit("fail", Write { replica: Some(name.clone()), ..write }).await {
+        match self.store.apply("fail", Write { replica: Some(name.clone()), ..write }).await {
             Ok(outcome) if outcome.changed => tracing::warn!(task_id, ?reason, "failed a task"),
             Ok(_) => {}
             Err(error) => tracing::warn!(task_id, %error, "a task could not be failed"),

@@ -101,6 +101,7 @@ struct Checked {
     origin: Arc<OriginState>,
     pause_ms: i64,
     task: TaskRow,
+    is_running: bool,
     at: Instant,
 }
 
@@ -161,7 +162,7 @@ impl ClaimSender {
             let Some(Entry { mut position, event }) = payloads.next_entry().await? else {
                 slot = None;
                 claim.report.lock().has_caught_up = true;
-                self.until_more(&payloads.follower).await?;
+                self.until_more(&payloads.follower, &mut checked).await?;
                 continue;
             };
             let mut is_ending = false;
@@ -361,7 +362,7 @@ impl ClaimSender {
             let asked_about = claim.report.lock().origin;
             let answer = courier.checker.check(claim.row.clone(), asked_about).await;
             let claimed = answer.map_err(|Unchecked| Stop::YIELDED)?.ok_or(Stop::Lost)?;
-            let Claimed { task, config, pause_ms, has_any_pause } = claimed?;
+            let Claimed { task, is_running, config, pause_ms, has_any_pause } = claimed?;
             let config = courier.store.shared.vault.open(&task.id, &config)?;
             let url = receiver_of(&config)?;
             let origin = courier.slots.origin(hash(&url.origin().ascii_serialization()) as i64);
@@ -379,22 +380,30 @@ impl ClaimSender {
                     origin,
                     pause_ms,
                     task,
+                    is_running,
                     at: Instant::now(),
                 });
             }
         }
     }
 
-    /// Waits for the task's next event, if its turn is open. Chunks do not mark a delivery as due, so
-    /// they go out promptly only because the claim is kept meanwhile.
-    async fn until_more(&self, follower: &Follower) -> Result<(), Stop> {
+    /// Waits for the task's next event, if its agent is at work. Chunks do not mark a delivery as due, so
+    /// they go out promptly only because the claim is kept meanwhile. A run that waits keeps no claim.
+    async fn until_more(&self, follower: &Follower, checked: &mut Checked) -> Result<(), Break> {
         if !self.courier.is_replica() || !follower.is_leased() {
-            return Err(Stop::CaughtUp);
+            return Err(Stop::CaughtUp.into());
+        }
+        // A run that stops to wait moves its lease.
+        if follower.lease_token() != checked.task.lease_token {
+            *checked = self.check().await?;
+        }
+        if !checked.is_running {
+            return Err(Stop::CaughtUp.into());
         }
         tokio::select! {
             biased;
             () = follower.arrival() => Ok(()),
-            () = self.courier.closing.cancelled() => Err(Stop::CaughtUp),
+            () = self.courier.closing.cancelled() => Err(Stop::CaughtUp.into()),
         }
     }
 }

@@ -59,10 +59,13 @@ async fn deduplication_can_be_turned_off_beside_resuming(db: &Db) {
 
 async fn a_full_queue_and_a_shutdown_give_their_reasons(db: &Db) {
     let mut server = Server::with(db, |it| it.max_runs(1).max_queued(0)).await;
-    let (asked, running) = (server.ask().await, server.work("running").await);
+    let running = server.work("running").await;
+    // A worker's task asks nothing, so a message for it is no answer, and can be refused.
+    server.store.put(working("idle")).await.unwrap();
     let (_, mut subscriber) = server.client.subscribe(running.id()).await.unwrap();
     for reason in ["queue-full", "shutting-down"] {
-        for (request, id) in [(say("new"), None), (answer(&asked, "yes"), Some(asked.clone()))] {
+        for (request, id) in [(say("new"), None), (answer("idle", "more"), Some("idle".to_owned()))]
+        {
             let error = server.client.send(request).await.unwrap_err();
             assert_eq!(details(&error), (reason.to_owned(), id));
         }

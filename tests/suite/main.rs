@@ -79,4 +79,5 @@ mod tasks;
 mod testing;
 mod transports;
 mod v03;
+mod waiting;
 mod webhooks;

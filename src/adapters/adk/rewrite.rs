@@ -200,7 +200,7 @@ impl<'a> Rewrites<'a> {
             }
             let push = push::configs(store.db(), &[id.to_owned()], &Scope::ALL).await?.remove(id);
             let delete = store.write(id, Op::Expire { revision: row.revision });
-            let outcome = store.submit("delete", delete).await;
+            let outcome = store.apply("delete", delete).await;
             if matches!(outcome, Err(Error::OutcomeUnknown { .. }))
                 || outcome.as_ref().is_ok_and(|it| it.changed)
             {
@@ -270,6 +270,6 @@ impl<'a> Rewrites<'a> {
 
     async fn restore(&self, restore: Restore) -> Result<()> {
         let write = self.store.write(&restore.task.id.clone(), Op::Restore(Box::new(restore)));
-        self.store.submit("create", write).await.map(drop)
+        self.store.apply("create", write).await.map(drop)
     }
 }

@@ -28,7 +28,10 @@ fn exit_code(error: &Error) -> u8 {
     match error {
         Error::Config(_) => 2,
         Error::NotFound { .. } => 3,
-        Error::NotCancelable { .. } | Error::Conflict { .. } | Error::Terminal { .. } => 4,
+        Error::NotCancelable { .. }
+        | Error::Conflict { .. }
+        | Error::Terminal { .. }
+        | Error::Ended { .. } => 4,
         Error::Schema(_) | Error::Database(_) => 5,
         _ if error.is_transient() => 5,
         _ => 1,

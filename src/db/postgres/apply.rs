@@ -13,6 +13,7 @@ use crate::model::mutation::{Mutation, RestoredRows};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
 use crate::model::run::RunEdit;
+use crate::model::signal::SignalEdit;
 use crate::model::state::state_name;
 use crate::model::timeline::TimelineRow;
 
@@ -32,6 +33,11 @@ struct Side<'a> {
     agent: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     run: Option<&'a RunEdit>,
+    /// For a new job.
+    #[serde(flatten)]
+    whose: Option<Whose<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signal: Option<&'a SignalEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     deliveries: Option<&'a DeliveryEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +48,12 @@ struct Side<'a> {
     last_error: Option<&'a Option<String>>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     timeline: &'a [TimelineRow],
+}
+
+#[derive(Serialize)]
+struct Whose<'a> {
+    owner: &'a str,
+    context_id: &'a str,
 }
 
 /// A composite value in Postgres's text form, which it reads far faster than JSON.
@@ -169,7 +181,13 @@ impl<'a> BatchArguments<'a> {
         let (receipt, timeline) = (related.receipt.as_ref(), &related.timeline[..]);
         let (restored, last_error) = (related.restored.as_deref(), related.last_error.as_ref());
         let agent = row.agent.as_deref().filter(|_| related.follows_agent);
-        let has_rows = deliveries.is_some() || receipt.is_some() || restored.is_some();
+        let whose = matches!(run, Some(RunEdit::Put { .. } | RunEdit::Restore(_))).then(|| Whose {
+            owner: row.owner.as_deref().unwrap_or_default(),
+            context_id: &row.context_id,
+        });
+        let signal = related.signal.as_ref();
+        let has_rows =
+            deliveries.is_some() || receipt.is_some() || restored.is_some() || signal.is_some();
         if agent.is_some()
             || run.is_some()
             || has_rows
@@ -180,6 +198,8 @@ impl<'a> BatchArguments<'a> {
                 id,
                 agent,
                 run,
+                whose,
+                signal,
                 deliveries,
                 receipt,
                 restored,

@@ -7,9 +7,12 @@ use super::tasks::listed_tasks;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
 use crate::error::Result;
+use crate::model::line::Line;
+use crate::model::run::JobState;
 use crate::model::scope::Among;
+use crate::model::wait::Wait;
 
-list_statements!(OF_TASKS, LAST_ERROR, LOADS);
+list_statements!(OF_TASKS, LAST_ERROR, LOADS, SLEEPERS);
 
 /// A task's open turn, and what its webhooks are owed.
 pub(crate) struct Activity {
@@ -20,8 +23,11 @@ pub(crate) struct Activity {
 pub(crate) struct OpenTurn {
     pub agent: String,
     pub replica: Option<String>,
-    pub is_queued: bool,
+    pub state: JobState,
     pub attempt: i64,
+    pub retries: i64,
+    pub wait: Option<Wait>,
+    pub run_at_ms: Option<i64>,
     pub accepted_at: i64,
     pub deadline_ms: Option<i64>,
     /// `None` if no replica holds it.
@@ -41,7 +47,8 @@ static OF_TASKS: Statement = Statement::new(|dialect| {
          AND d.sent_version <> t.version AND d.is_finished = 0 \
          AND (d.due_ms IS NOT NULL OR d.tries = 0)), \
          r.state, r.agent, (SELECT name FROM a2a_heartbeats WHERE id = r.replica_id), \
-         r.attempt, r.accepted_at, r.deadline_ms, {EXPIRES_MS}, {} FROM {} {}",
+         r.attempt, r.accepted_at, r.deadline_ms, {EXPIRES_MS}, {}, \
+         r.retries, r.run_at_ms, r.signal, r.last_error, r.blocked_by FROM {} {}",
         dialect.now_ms(),
         listed_tasks(dialect),
         dialect.left_join("a2a_jobs", "r", "task_id = t.id"),
@@ -53,22 +60,37 @@ pub(crate) async fn of_tasks(
     ids: &[String],
 ) -> Result<HashMap<String, Activity>> {
     let decode = |row: &Row| {
-        let turn = match row.optional_text(2)? {
-            Some(state @ ("queued" | "running")) => Some(OpenTurn {
-                is_queued: state == "queued",
-                agent: row.string(3)?,
-                replica: row.optional_string(4)?,
-                attempt: row.int(5)?,
-                accepted_at: row.int(6)?,
-                deadline_ms: row.optional_int(7)?,
-                expires_ms: row.optional_int(8)?,
-                now_ms: row.int(9)?,
-            }),
+        let state = match row.optional_text(2)? {
+            Some("queued") => Some(JobState::Queued),
+            Some("running") => Some(JobState::Running),
+            Some("sleeping") => Some(JobState::Sleeping),
             _ => None,
         };
+        let turn = state.map(|state| decode_turn(row, state)).transpose()?;
         Ok((row.string(0)?, Activity { turn, webhooks_owed: row.int(1)? }))
     };
     db.fetch(OF_TASKS.sql(), &[Arg::Texts(ids)]).await?.iter().map(decode).collect()
+}
+
+fn decode_turn(row: &Row, state: JobState) -> Result<OpenTurn> {
+    Ok(OpenTurn {
+        state,
+        agent: row.string(3)?,
+        replica: row.optional_string(4)?,
+        attempt: row.int(5)?,
+        accepted_at: row.int(6)?,
+        deadline_ms: row.optional_int(7)?,
+        expires_ms: row.optional_int(8)?,
+        now_ms: row.int(9)?,
+        retries: row.int(10)?,
+        run_at_ms: row.optional_int(11)?,
+        wait: match state {
+            JobState::Sleeping => {
+                Some(Wait::of_sleeper(row.optional_string(12)?, row.optional_string(13)?))
+            }
+            _ => row.optional_text(14)?.map(|key| Line::of_key(key).into()),
+        },
+    })
 }
 
 static LAST_ERROR: Statement = Statement::new(|dialect| {
@@ -117,4 +139,37 @@ pub(crate) async fn loads(mut db: impl Fetch, agents: &Among) -> Result<Vec<Repl
         })
     };
     db.fetch(LOADS.sql(), &scope::args(agents)).await?.iter().map(decode).collect()
+}
+
+/// How many runs sleep, by what they wait for.
+#[derive(Default)]
+pub(crate) struct Sleepers {
+    pub all: u64,
+    pub for_retry: u64,
+    pub for_signal: u64,
+    pub first_run_at_ms: Option<i64>,
+}
+
+static SLEEPERS: Statement = Statement::new(|_| {
+    format!(
+        "SELECT count(*), count(last_error), count(signal) FILTER (WHERE last_error IS NULL), \
+         min(run_at_ms) FROM a2a_jobs WHERE state = 'sleeping' AND {}",
+        is_among("agent", 1),
+    )
+});
+
+pub(crate) async fn sleepers(mut db: impl Fetch, agents: &Among) -> Result<Sleepers> {
+    let decode = |row: &Row| {
+        let count = |index| row.int(index).map(|it| it as u64);
+        Ok(Sleepers {
+            all: count(0)?,
+            for_retry: count(1)?,
+            for_signal: count(2)?,
+            first_run_at_ms: row.optional_int(3)?,
+        })
+    };
+    db.fetch(SLEEPERS.sql(), &scope::args(agents))
+        .await?
+        .first()
+        .map_or(Ok(Sleepers::default()), decode)
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{content, format_2, runs};
+use super::{content, format_2, runs, signals};
 use crate::db::sql::Sql;
 use crate::db::{Arg, Fetch, Row, Session};
 use crate::error::{Error, Result};
@@ -24,15 +24,18 @@ pub(crate) struct BelongingsReader {
     /// The columns of a delivery that format 3 added.
     trouble: &'static str,
     receipts: Option<String>,
+    signals: Option<String>,
     timeline: Option<String>,
     errors: Option<String>,
 }
 
-/// The small belongings of a group of tasks. A job can be large, so each is read when it is needed.
+/// The small belongings of a group of tasks. A job and signals can be large, so they are read when they
+/// are needed.
 #[derive(Default)]
 pub(crate) struct GroupBelongings {
     by_task: HashMap<String, Belongings>,
     with_jobs: HashSet<String>,
+    with_signals: HashSet<String>,
 }
 
 impl BelongingsReader {
@@ -59,6 +62,7 @@ impl BelongingsReader {
                 _ => format_2::NO_TROUBLE,
             },
             receipts: unless_empty("a2a_receipts").await?,
+            signals: if format >= 3 { unless_empty("a2a_signals").await? } else { None },
             timeline: unless_empty("a2a_timeline").await?,
             errors: (format >= 3).then(|| dialect.errors().to_owned()),
         })
@@ -78,6 +82,9 @@ impl BelongingsReader {
         }
         for row in rows_of(snapshot, &self.jobs, ids, "0", "1").await? {
             group.with_jobs.insert(row.string(0)?);
+        }
+        for row in rows_of(snapshot, &self.signals, ids, "0", "1").await? {
+            group.with_signals.insert(row.string(0)?);
         }
         let is_behind = "(r.sent_version, r.sent_write_id) <> (SELECT version, write_id FROM a2a_tasks WHERE id = r.task_id)";
         let columns = format!(
@@ -154,15 +161,22 @@ impl BelongingsReader {
             };
             task.lease_token.map(|_| WholeJob { row, ..WholeJob::default() })
         });
-        let small = group.by_task.remove(&task.id).unwrap_or_default();
-        Ok((Belongings { job: job.map(Box::new), ..small }, damage))
+        let mut belongings = group.by_task.remove(&task.id).unwrap_or_default();
+        belongings.job = job.map(Box::new);
+        if group.with_signals.contains(&task.id) {
+            match signals::of_task(snapshot, &task.id).await {
+                Err(damage @ Error::Corrupt { .. }) => return Ok((belongings, Some(damage))),
+                signals => belongings.signals = signals?,
+            }
+        }
+        Ok((belongings, damage))
     }
 
     async fn job(&self, snapshot: &mut Session, jobs: &str, task: &TaskRow) -> Result<WholeJob> {
         let (id, columns, request) = (&task.id, runs::columns(snapshot.dialect()), self.request);
         let sql = format!(
             "SELECT {columns}, r.deadline_ms, {request}, r.key_id, r.headers, r.prior, r.checkpoint, \
-             r.checkpoint_task, r.cancel FROM {jobs} r WHERE r.task_id = $1"
+             r.checkpoint_task, r.cancel, r.previous_checkpoint FROM {jobs} r WHERE r.task_id = $1"
         );
         let row = snapshot.fetch(Sql::Built(&sql), &[Arg::Text(id)]).await?.pop();
         let row = row.ok_or_else(|| Error::corrupt(id, "its run's row is gone"))?;
@@ -179,6 +193,7 @@ impl BelongingsReader {
             checkpoint: text(5)?,
             checkpoint_task: text(6)?,
             cancel: text(7)?,
+            previous_checkpoint: text(8)?,
         };
         job.row.check_against(task)?;
         if job.row.is_resumable && job.row.state.is_open() && job.request.is_none() {

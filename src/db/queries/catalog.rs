@@ -7,7 +7,7 @@ use crate::error::Result;
 list_statements!(HAS_FORMAT, FORMAT, COLUMNS, IDENTITY, DISK_SIZE, WITHOUT_KEY);
 
 /// The tables whose rows belong to a task, and go with it.
-pub(super) const CHILD_TABLES: [&str; 8] = [
+pub(super) const CHILD_TABLES: [&str; 9] = [
     "a2a_task_bodies",
     "a2a_task_changes",
     "a2a_task_labels",
@@ -16,6 +16,7 @@ pub(super) const CHILD_TABLES: [&str; 8] = [
     "a2a_outbox",
     "a2a_receipts",
     "a2a_timeline",
+    "a2a_signals",
 ];
 
 /// The latest row of `a2a_format`.
@@ -43,7 +44,7 @@ pub(crate) async fn format_marker(mut db: impl Fetch) -> Result<Option<FormatMar
 }
 
 /// Each table, the format that adds it, and a column that another library's would hardly have.
-const TABLES: [(&str, i64, &str); 18] = [
+const TABLES: [(&str, i64, &str); 19] = [
     ("a2a_tasks", 1, "folded_version"),
     ("a2a_task_bodies", 1, "artifacts"),
     ("a2a_task_changes", 1, "artifact_edits"),
@@ -61,6 +62,7 @@ const TABLES: [(&str, i64, &str); 18] = [
     ("a2a_heartbeats", 3, "has_lock"),
     ("a2a_jobs", 3, "accepted_version"),
     ("a2a_job_requests", 3, "request"),
+    ("a2a_signals", 3, "write_id"),
     ("a2a_outbox", 3, "sent_write_id"),
 ];
 

@@ -27,6 +27,10 @@ const REST: &str = "agent text, sent_version bigint, sent_write_id bigint, origi
     gone_url bigint, offer text, offer_version bigint, paused_until_ms bigint, is_finished bigint, \
     status_only bigint, has_new_config bigint";
 
+/// The replica on which the agent of the task `t` is at work, if it is.
+const RUNNING_ON: &str =
+    "(SELECT replica_id FROM a2a_jobs WHERE task_id = t.id AND state || '' = 'running')";
+
 /// The names of `columns`, each between a prefix and a comma.
 fn names(prefix: &str, columns: &str) -> String {
     let names = columns.split(", ").filter_map(|column| column.split(' ').next());
@@ -36,7 +40,7 @@ fn names(prefix: &str, columns: &str) -> String {
 /// What [`decode`] reads, from the deliveries `d` of `from` whose tasks are in the scope `$1` to `$4`.
 fn select(dialect: Dialect, from: &str) -> String {
     format!(
-        "SELECT {}, {}, t.version, t.write_id, t.lease_token, t.ended_at, {} FROM {from} {} \
+        "SELECT {}, {}, t.version, t.write_id, {RUNNING_ON}, t.ended_at, {} FROM {from} {} \
          WHERE {} AND {}",
         names("d.", KEY),
         names("d.", REST),
@@ -83,7 +87,7 @@ fn decode(row: &Row) -> Result<StoredDelivery> {
             has_new_config: row.int(22)? != 0,
         },
         head: Position { version: row.int(23)?, write_id: row.int(24)? },
-        is_leased: row.optional_int(25)?.is_some(),
+        is_running: row.optional_int(25)?.is_some(),
         has_ended: row.optional_int(26)?.is_some(),
         now_ms: row.int(27)?,
     })
@@ -210,7 +214,7 @@ static CLAIMED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT w.number, p.key_id, p.config, \
          (SELECT max(paused_until_ms) {paused} AND origin = w.origin) - {}, \
-         (SELECT min(origin) {paused}), {} FROM {} {} {} {} \
+         (SELECT min(origin) {paused}), {RUNNING_ON}, {} FROM {} {} {} {} \
          WHERE d.claim = w.claim AND p.config_id = w.config_id ORDER BY p.position",
         dialect.now_ms(),
         row_columns(dialect),
@@ -228,6 +232,8 @@ static CLAIMED: Statement = Statement::new(|dialect| {
 /// What the holder of a claim must know before it makes a request.
 pub(crate) struct Claimed {
     pub task: TaskRow,
+    /// Whether the task's agent is at work now.
+    pub is_running: bool,
     pub config: PushRow,
     /// For how much longer the origin that was asked about is paused, or zero.
     pub pause_ms: i64,
@@ -248,7 +254,8 @@ pub(crate) async fn claimed(
     let decode = |found: &Row, row: &DeliveryRow| {
         let (key_id, config) = (found.optional_string(1)?, found.string(2)?);
         Ok(Claimed {
-            task: decode_row(found, 5)?,
+            task: decode_row(found, 6)?,
+            is_running: found.optional_int(5)?.is_some(),
             config: PushRow { config_id: row.config_id.clone(), key_id, config },
             pause_ms: found.optional_int(3)?.unwrap_or(0).max(0),
             has_any_pause: found.optional_int(4)?.is_some(),

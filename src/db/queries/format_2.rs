@@ -31,7 +31,10 @@ pub(super) fn jobs(dialect: Dialect) -> String {
          ELSE 'running' END AS state, replica_id, accepted_at, accepted_version, attempt, \
          CAST(0 AS BIGINT) AS crashes, phase = 'asked' AS has_asked, deadline_ms, \
          CAST(NULL AS BIGINT) AS refused_since_ms, checkpoint_version, cancel, key_id, headers, prior, \
-         checkpoint, checkpoint_task, CAST(NULL AS TEXT) AS agent_type, {} AS request \
+         checkpoint, checkpoint_task, CAST(NULL AS TEXT) AS agent_type, {} AS request, \
+         CAST(0 AS BIGINT) AS retries, CAST(NULL AS BIGINT) AS run_at_ms, CAST(NULL AS TEXT) AS signal, \
+         CAST(NULL AS TEXT) AS last_error, false AS holds_context, CAST(NULL AS BIGINT) AS seat, \
+         CAST(NULL AS TEXT) AS previous_checkpoint \
          FROM a2a_runs r JOIN a2a_tasks t ON t.id = r.task_id \
          WHERE CASE phase WHEN 'waiting' THEN t.lease_token IS NULL AND t.status_time = r.status_time \
          AND t.state IN ('input-required', 'auth-required') \

@@ -61,6 +61,8 @@ static RIVAL_TYPE: Statement = Statement::new(|dialect| {
         "SELECT agent_type FROM a2a_heartbeats WHERE agent_type <> $1 AND expires_ms >= {} \
          UNION ALL SELECT agent_type FROM a2a_jobs \
          WHERE agent = '' AND state = 'queued' AND agent_type <> $1 \
+         UNION ALL SELECT agent_type FROM a2a_jobs WHERE state = 'sleeping' AND agent_type < $1 \
+         UNION ALL SELECT agent_type FROM a2a_jobs WHERE state = 'sleeping' AND agent_type > $1 \
          UNION ALL SELECT agent_type FROM a2a_jobs \
          WHERE replica_id IS NOT NULL AND state = 'running' AND agent_type <> $1 LIMIT 1",
         dialect.now_ms(),

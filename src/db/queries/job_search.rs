@@ -8,11 +8,10 @@ use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
-use crate::model::fate::LONGEST_DELAY_MS;
 use crate::model::row::TaskRow;
 use crate::model::run::RunRow;
 
-list_statements!(COUNT_DUE, LOCK_DUE, COUNT_QUEUED, LOAD, OVERDUE, STOPPED, HELD, OWN);
+list_statements!(OVERDUE, STOPPED, HELD, OWN);
 
 /// One agent's jobs, as far as a handler's store may see them.
 #[derive(Clone, Copy)]
@@ -21,22 +20,9 @@ pub(crate) struct Jobs<'a> {
     pub agent: &'a str,
 }
 
-/// The queue of an agent's resumable runs, or of those that are tied to one replica.
-#[derive(Clone, Copy)]
-pub(crate) struct QueueKey<'a> {
-    pub jobs: Jobs<'a>,
-    pub tied_to: Option<i64>,
-}
-
 impl<'a> Jobs<'a> {
-    fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
+    pub(super) fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
         [&[Arg::Text(self.owner.unwrap_or_default()), Arg::Text(self.agent)], more].concat()
-    }
-}
-
-impl<'a> QueueKey<'a> {
-    fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
-        self.jobs.with(&[&[Arg::Int(self.tied_to.unwrap_or(0))], more].concat())
     }
 }
 
@@ -48,7 +34,7 @@ pub(crate) struct FoundJob {
     pub refused_for_ms: Option<i64>,
 }
 
-fn select_found(dialect: Dialect, condition: &str) -> String {
+pub(super) fn select_found(dialect: Dialect, condition: &str) -> String {
     format!(
         "SELECT {}, {} FROM a2a_jobs r {} WHERE {condition}{}",
         columns(dialect),
@@ -58,7 +44,7 @@ fn select_found(dialect: Dialect, condition: &str) -> String {
     )
 }
 
-fn decode_found(rows: Vec<Row>) -> Result<Vec<FoundJob>> {
+pub(super) fn decode_found(rows: Vec<Row>) -> Result<Vec<FoundJob>> {
     let decode = |row: &Row| {
         let id = row.string(runs::WIDTH)?;
         let rows = runs::decode(&id, row).and_then(|run| {
@@ -74,97 +60,7 @@ fn decode_found(rows: Vec<Row>) -> Result<Vec<FoundJob>> {
     rows.iter().map(decode).collect()
 }
 
-const IS_VISIBLE: &str = "($1 = '' OR (SELECT owner FROM a2a_tasks WHERE id = r.task_id) = $1)";
 const IS_RESUMABLE: &str = "r.checkpoint_version IS NOT NULL";
-const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.state = 'queued'";
-
-/// The jobs of a queue that may start now, unless their count of crashes is between `$4` and `$5`.
-/// A delay that is longer than any that we set shows that the clock has gone back.
-fn is_due(dialect: Dialect) -> String {
-    format!(
-        "{IN_QUEUE} AND r.crashes NOT BETWEEN $4 AND $5 AND coalesce(r.deadline_ms > {now}, true) \
-         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS} \
-         AND ($7 = '' OR coalesce(r.agent_type, $7) = $7)",
-        now = dialect.start_ms(),
-    )
-}
-
-/// Which of a queue's jobs to look for.
-pub(crate) struct Due<'a> {
-    pub queue: QueueKey<'a>,
-    /// A job is passed over if it has recorded another type than this.
-    pub agent_type: Option<&'a str>,
-    /// A job is passed over if its count of crashes is one of these.
-    pub skipped_crash_counts: std::ops::Range<i64>,
-}
-
-impl<'a> Due<'a> {
-    fn args(&self, limit: usize) -> Vec<Arg<'a>> {
-        let crashes = &self.skipped_crash_counts;
-        let mut args =
-            self.queue.with(&[crashes.start, crashes.end - 1, limit as i64].map(Arg::Int));
-        args.push(Arg::Text(self.agent_type.unwrap_or_default()));
-        args
-    }
-}
-
-static COUNT_DUE: Statement = Statement::new(|dialect| {
-    let due = is_due(dialect);
-    format!(
-        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {due} AND {IS_VISIBLE} LIMIT $6) q"
-    )
-});
-
-/// Counts as far as `limit`. It takes no lock, so an idle replica writes nothing.
-pub(crate) async fn count_due(mut db: impl Fetch, due: &Due<'_>, limit: usize) -> Result<usize> {
-    Ok(Row::count(&db.fetch(COUNT_DUE.sql(), &due.args(limit)).await?)? as usize)
-}
-
-static LOCK_DUE: Statement = Statement::new(|dialect| {
-    select_found(dialect, &format!("{} ORDER BY r.accepted_at LIMIT $6", is_due(dialect)))
-});
-
-/// Locks the jobs whose messages came first, with their tasks.
-pub(crate) async fn lock_due(
-    mut db: impl Fetch,
-    due: &Due<'_>,
-    limit: usize,
-) -> Result<Vec<FoundJob>> {
-    decode_found(db.fetch(LOCK_DUE.sql(), &due.args(limit)).await?)
-}
-
-static COUNT_QUEUED: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} AND {IS_VISIBLE} \
-         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5) q",
-        dialect.list("$4"),
-    )
-});
-
-/// Counts as far as `limit`, and leaves out the tasks in `except`.
-pub(crate) async fn count_queued(
-    mut db: impl Fetch,
-    queue: QueueKey<'_>,
-    except: &[String],
-    limit: i64,
-) -> Result<u64> {
-    let args = queue.with(&[Arg::Texts(except), Arg::Int(limit)]);
-    Row::count(&db.fetch(COUNT_QUEUED.sql(), &args).await?)
-}
-
-static LOAD: Statement = Statement::new(|dialect| {
-    format!(
-        "SELECT h.id, (SELECT count(*) FROM a2a_jobs WHERE replica_id = h.id) \
-         FROM a2a_heartbeats h WHERE agent = $1 AND resumes <> 0 AND expires_ms >= {}",
-        dialect.now_ms(),
-    )
-});
-
-/// The id of each replica that seems ready to resume this agent's runs, and how many it holds.
-pub(crate) async fn load(mut db: impl Fetch, agent: &str) -> Result<Vec<(i64, u64)>> {
-    let rows = db.fetch(LOAD.sql(), &[Arg::Text(agent)]).await?;
-    rows.iter().map(|row| Ok((row.int(0)?, row.int(1)? as u64))).collect()
-}
 
 static OVERDUE: Statement = Statement::new(|dialect| {
     let condition = format!(
@@ -189,7 +85,8 @@ pub(crate) async fn overdue(
 static STOPPED: Statement = Statement::new(|dialect| {
     format!(
         "SELECT r.task_id FROM a2a_jobs r WHERE r.agent = $2 AND r.state = 'stopped' \
-         AND coalesce(r.replica_id, $3) = $3 AND {IS_VISIBLE} \
+         AND coalesce(r.replica_id, $3) = $3 \
+         AND ($1 = '' OR (SELECT owner FROM a2a_tasks WHERE id = r.task_id) = $1) \
          AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5{}",
         dialect.list("$4"),
         dialect.skip_locked(),

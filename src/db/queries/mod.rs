@@ -11,15 +11,18 @@ pub(crate) mod heartbeats;
 pub(crate) mod import;
 pub(crate) mod integrity;
 pub(crate) mod job_search;
+pub(crate) mod lines;
 pub(crate) mod listing;
 pub(crate) mod log;
 pub(crate) mod pages;
 pub(crate) mod push;
+pub(crate) mod queue;
 pub(crate) mod receipts;
 pub(crate) mod retention;
 pub(crate) mod runs;
 mod scope;
 pub(crate) mod sdk_tables;
+pub(crate) mod signals;
 pub(crate) mod tasks;
 #[cfg(all(test, feature = "sqlite", feature = "postgres"))]
 mod tests;

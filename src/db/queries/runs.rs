@@ -2,15 +2,16 @@
 
 use std::collections::HashSet;
 
+use crate::db::sql::phrases::first_signal;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
 use crate::model::run::{RunRow, StoredRequest};
 
-list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE);
+list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE, PREVIOUS_CHECKPOINT);
 
 /// How many columns [`columns`] selects.
-pub(super) const WIDTH: usize = 12;
+pub(super) const WIDTH: usize = 18;
 pub(super) const REFUSED_FOR: usize = 9;
 pub(super) const CHECKPOINT_VERSION: usize = 10;
 
@@ -19,7 +20,8 @@ pub(super) fn columns(dialect: Dialect) -> String {
     format!(
         "r.agent, r.state, r.replica_id, r.accepted_at, r.accepted_version, r.attempt, r.crashes, \
          CAST(CAST(r.has_asked AS INTEGER) AS BIGINT), r.deadline_ms - {now}, \
-         {now} - r.refused_since_ms, r.checkpoint_version, r.agent_type",
+         {now} - r.refused_since_ms, r.checkpoint_version, r.agent_type, r.retries, r.run_at_ms, \
+         r.signal, r.last_error, CAST(CAST(r.holds_context AS INTEGER) AS BIGINT), r.seat",
         now = dialect.now_ms(),
     )
 }
@@ -38,7 +40,13 @@ pub(super) fn decode(id: &str, row: &Row) -> Result<RunRow> {
             crashes: row.int(6)?,
             has_asked: row.int(7)? != 0,
             deadline_in_ms: row.optional_int(8)?,
+            retries: row.int(12)?,
+            run_at_ms: row.optional_int(13)?,
             delay_ms: None,
+            signal: row.optional_string(14)?,
+            last_error: row.optional_string(15)?,
+            holds_context: row.int(16)? != 0,
+            seat: row.optional_int(17)?,
             refused_for_ms: row.optional_int(REFUSED_FOR)?,
             is_resumable: row.optional_int(CHECKPOINT_VERSION)?.is_some(),
         })
@@ -69,6 +77,9 @@ pub(crate) struct Saved {
     pub stored_request: StoredRequest,
     /// The agent's state. `None` until its first checkpoint.
     pub checkpoint: Option<String>,
+    pub previous_checkpoint: Option<String>,
+    /// The payload of the signal that has ended its wait.
+    pub signal: Option<String>,
     /// The task at the checkpoint, if its rows no longer give it.
     pub checkpoint_task: Option<String>,
 }
@@ -80,9 +91,10 @@ pub(super) fn request(dialect: Dialect) -> &'static str {
 
 static SAVED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT {}, key_id, headers, prior, checkpoint_version, checkpoint, checkpoint_task \
-         FROM a2a_jobs r WHERE task_id = $1",
+        "SELECT {}, key_id, headers, prior, checkpoint_version, checkpoint, checkpoint_task, \
+         previous_checkpoint, {} FROM a2a_jobs r WHERE task_id = $1",
         request(dialect),
+        first_signal("payload"),
     )
 });
 
@@ -101,9 +113,19 @@ pub(crate) async fn saved(mut db: impl Fetch, id: &str) -> Result<Option<Saved>>
             checkpoint_version: row.optional_int(4)?,
         };
         let (checkpoint, checkpoint_task) = (row.optional_string(5)?, row.optional_string(6)?);
-        Ok(Some(Saved { stored_request, checkpoint, checkpoint_task }))
+        let (previous_checkpoint, signal) = (row.optional_string(7)?, row.optional_string(8)?);
+        Ok(Some(Saved { stored_request, checkpoint, previous_checkpoint, signal, checkpoint_task }))
     };
     rows.first().map_or(Ok(None), decode).map_err(|cause| Error::corrupt(id, cause))
+}
+
+static PREVIOUS_CHECKPOINT: Statement =
+    Statement::new(|_| "SELECT previous_checkpoint FROM a2a_jobs WHERE task_id = $1".into());
+
+/// The last checkpoint that an earlier turn of the task saved.
+pub(crate) async fn previous_checkpoint(mut db: impl Fetch, id: &str) -> Result<Option<String>> {
+    let rows = db.fetch(PREVIOUS_CHECKPOINT.sql(), &[Arg::Text(id)]).await?;
+    rows.first().map_or(Ok(None), |row| row.optional_string(0))
 }
 
 static UNKEPT_CHECKPOINT: Statement = Statement::new(|_| {
@@ -118,13 +140,14 @@ pub(crate) async fn unkept_checkpoint(mut db: impl Fetch, id: &str) -> Result<Op
 
 static DELAY: Statement = Statement::new(|dialect| {
     format!(
-        "UPDATE a2a_jobs SET run_at_ms = {now} + $2, \
+        "UPDATE a2a_jobs SET run_at_ms = {now} + $2, round = -1, \
          refused_since_ms = coalesce(refused_since_ms, {now}) WHERE task_id = $1",
         now = dialect.now_ms(),
     )
 });
 
-/// Keeps a queued job, which the caller has locked, from being claimed for a while.
+/// Keeps a queued job, which the caller has locked, from being claimed for a while. It gives up its
+/// round, so that its owner's other runs do not wait for it.
 pub(crate) async fn delay(mut db: impl Fetch, id: &str, delay_ms: i64) -> Result<()> {
     db.fetch(DELAY.sql(), &[Arg::Text(id), Arg::Int(delay_ms)]).await.map(drop)
 }
@@ -132,7 +155,7 @@ pub(crate) async fn delay(mut db: impl Fetch, id: &str, delay_ms: i64) -> Result
 // Here and below, `|| ''` keeps Postgres from choosing the index of all stopped jobs over the key.
 static TAKE: Statement = Statement::new(|_| {
     "DELETE FROM a2a_jobs WHERE task_id = $1 AND state || '' = 'stopped' AND agent = $2 \
-     AND coalesce(replica_id, $3) = $3 RETURNING cancel, checkpoint, attempt"
+     AND coalesce(replica_id, $3) = $3 RETURNING cancel, checkpoint, attempt, previous_checkpoint"
         .into()
 });
 
@@ -141,6 +164,7 @@ pub(crate) struct Taken {
     /// The metadata of the request that canceled it, as JSON.
     pub cancel_metadata: Option<String>,
     pub checkpoint: Option<String>,
+    pub previous_checkpoint: Option<String>,
     pub attempt: i64,
 }
 
@@ -153,7 +177,8 @@ pub(crate) async fn take(
 ) -> Result<Option<Taken>> {
     let decode = |row: &Row| {
         let (cancel_metadata, checkpoint) = (row.optional_string(0)?, row.optional_string(1)?);
-        Ok(Taken { cancel_metadata, checkpoint, attempt: row.int(2)? })
+        let previous_checkpoint = row.optional_string(3)?;
+        Ok(Taken { cancel_metadata, checkpoint, previous_checkpoint, attempt: row.int(2)? })
     };
     let args = [Arg::Text(id), Arg::Text(agent), Arg::Int(replica_id)];
     db.fetch(TAKE.sql(), &args).await?.first().map(decode).transpose()

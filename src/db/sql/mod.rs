@@ -2,6 +2,7 @@
 //! always bound.
 
 mod dialect;
+pub(super) mod phrases;
 
 use std::sync::OnceLock;
 

@@ -11,10 +11,12 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnection};
 use sqlx::{AssertSqlSafe, Executor, Sqlite};
 
 use crate::db::Dialect;
+use crate::db::sql::phrases::{first_signal, last_place, next_round};
 use crate::model::mutation::{Mutation, Related};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::RunEdit;
+use crate::model::run::{JobState, RunEdit};
+use crate::model::signal::SignalEdit;
 use crate::model::state::state_name;
 use crate::model::timeline::MAX_ENTRIES;
 
@@ -51,12 +53,20 @@ steps! {
     AddLabels,
     DropPush,
     AddPush,
+    DropSignals,
+    RestoreSignals,
+    AddSignal,
+    ForgetSignals,
+    ConsumeSignal,
     PutRun,
+    RestoreRun,
     DropRequest,
     AddRequest,
     UpdateRun,
     CloseRun,
     DeleteRun,
+    /// Whichever comes second, a wait or its signal, makes the job due. A retry waits out its delay.
+    WakeRun,
     PruneDeliveries,
     NoteNewConfig,
     AddDeliveries,
@@ -106,6 +116,7 @@ impl WriteStatement {
             "coalesce((SELECT agent_id FROM a2a_agents WHERE name = :task_agent), 0)";
         const ENTRIES: &str =
             "coalesce((SELECT max(position) FROM a2a_timeline WHERE task_id = :id), 0)";
+        const SIGNAL: &str = "position, name, key, write_id, payload";
         const INDEXED: &str =
             "owner, context_id, state, status_time, ended_at, trim_since, lease_token";
         const UNINDEXED: &str = "version, write_id, revision, created_at, updated_at, size, \
@@ -127,6 +138,29 @@ impl WriteStatement {
                 columns.replace(", ", "', value ->> '"),
             )
         };
+        // It must not be `INSERT OR REPLACE`, which would delete the job that holds the same context.
+        let put_run = |round: &str, place: &str, holds_context: &str, previous_checkpoint: &str| {
+            const GIVEN: &str = "agent, state, replica_id, accepted_at, accepted_version, attempt, \
+                crashes, has_asked, checkpoint_version, cancel, key_id, headers, prior, checkpoint, \
+                checkpoint_task, agent_type, run_at_ms, seat, retries, signal, last_error";
+            let all = format!(
+                "owner, context_id, deadline_ms, round, place, holds_context, previous_checkpoint, {GIVEN}"
+            );
+            format!(
+                "INSERT INTO a2a_jobs (task_id, {all}) SELECT :id, owner, context_id, \
+                 coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), \
+                 CASE run ->> 'state' WHEN 'queued' THEN {round} END, \
+                 CASE run ->> 'state' WHEN 'queued' THEN {place} END, \
+                 {holds_context}, {previous_checkpoint}, run ->> '{}' \
+                 FROM (SELECT run, run ->> 'agent' AS agent, run ->> 'replica_id' AS replica_id, \
+                 run ->> 'accepted_at' AS accepted_at, coalesce(:owner, '') AS owner, \
+                 :context_id AS context_id FROM (SELECT :run AS run)) w WHERE {APPLIED} \
+                 ON CONFLICT (task_id) DO UPDATE SET blocked_by = NULL, refused_since_ms = NULL, \
+                 ({all}) = (excluded.{})",
+                GIVEN.replace(", ", "', run ->> '"),
+                all.replace(", ", ", excluded."),
+            )
+        };
         match self {
             Self::AddAgent => {
                 "INSERT INTO a2a_agents (name) VALUES (:task_agent) ON CONFLICT DO NOTHING".into()
@@ -137,7 +171,9 @@ impl WriteStatement {
                 )
             }
             Self::SetAgentOfRun => format!(
-                "UPDATE a2a_jobs SET agent = :task_agent, agent_type = NULL \
+                "UPDATE a2a_jobs AS r SET agent = :task_agent, agent_type = NULL, seat = NULL, \
+                 holds_context = holds_context AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = :task_agent \
+                 AND owner = r.owner AND context_id = r.context_id AND holds_context) \
                  WHERE task_id = :id AND {APPLIED}"
             ),
             Self::SetAgentOfDeliveries => {
@@ -200,17 +236,47 @@ impl WriteStatement {
                  SELECT :id, key, value ->> 'config_id', value ->> 'key_id', value ->> 'config' \
                  FROM json_each(:push) WHERE {APPLIED}"
             ),
-            Self::PutRun => {
-                const COLUMNS: &str = "agent, state, replica_id, accepted_at, accepted_version, \
-                    attempt, crashes, has_asked, checkpoint_version, cancel, key_id, headers, \
-                    prior, checkpoint, checkpoint_task, agent_type";
-                format!(
-                    "INSERT OR REPLACE INTO a2a_jobs (task_id, deadline_ms, {COLUMNS}) SELECT :id, \
-                     coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), run ->> '{}' \
-                     FROM (SELECT :run AS run) WHERE {APPLIED}",
-                    COLUMNS.replace(", ", "', run ->> '"),
-                )
+            Self::DropSignals => {
+                format!("DELETE FROM a2a_signals WHERE task_id = :id AND {APPLIED}")
             }
+            Self::RestoreSignals => format!(
+                "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, value ->> '{}' \
+                 FROM json_each(:restored -> 'signals') WHERE {APPLIED}",
+                SIGNAL.replace(", ", "', value ->> '"),
+            ),
+            Self::AddSignal => format!(
+                "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, s ->> '{}' \
+                 FROM (SELECT :signal AS s) WHERE {APPLIED}",
+                SIGNAL.replace(", ", "', s ->> '"),
+            ),
+            Self::ForgetSignals => format!(
+                "DELETE FROM a2a_signals WHERE task_id = :id AND position <= :forget_through \
+                 AND payload IS NULL AND {APPLIED}"
+            ),
+            Self::ConsumeSignal => format!(
+                "UPDATE a2a_signals SET payload = NULL WHERE task_id = :id AND {APPLIED} \
+                 AND position = (SELECT {} FROM a2a_jobs r WHERE task_id = :id)",
+                first_signal("position"),
+            ),
+            Self::WakeRun => format!(
+                "UPDATE a2a_jobs AS r SET run_at_ms = min(coalesce(run_at_ms, {now}), {now}) \
+                 WHERE task_id = :id AND state = 'sleeping' AND last_error IS NULL \
+                 AND {} IS NOT NULL AND {APPLIED}",
+                first_signal("position"),
+            ),
+            Self::PutRun => put_run(
+                &next_round("w.agent", "w.owner", "w.replica_id"),
+                &format!("max(w.accepted_at, coalesce({} + 1, 0))", last_place("w")),
+                "run ->> 'holds_context'",
+                "(SELECT coalesce(checkpoint, previous_checkpoint) FROM a2a_jobs WHERE task_id = :id)",
+            ),
+            Self::RestoreRun => put_run(
+                "-1",
+                "w.accepted_at",
+                "run ->> 'holds_context' AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = w.agent \
+                 AND owner = w.owner AND context_id = w.context_id AND holds_context AND task_id <> :id)",
+                "run ->> 'previous_checkpoint'",
+            ),
             Self::DropRequest => {
                 format!("DELETE FROM a2a_job_requests WHERE task_id = :id AND {APPLIED}")
             }
@@ -223,10 +289,15 @@ impl WriteStatement {
                  attempt = run ->> 'attempt', crashes = run ->> 'crashes', \
                  has_asked = run ->> 'has_asked', agent_type = run ->> 'agent_type', \
                  deadline_ms = coalesce(deadline_ms, {now} + (run ->> 'deadline_in_ms')), \
-                 run_at_ms = {now} + (run ->> 'delay_ms'), \
+                 run_at_ms = coalesce(run ->> 'run_at_ms', {now} + (run ->> 'delay_ms')), \
+                 round = iif(run ->> 'state' = 'queued', -1, NULL), blocked_by = NULL, \
+                 place = iif(run ->> 'state' = 'queued', accepted_at, NULL), \
+                 holds_context = run ->> 'holds_context', seat = run ->> 'seat', \
+                 retries = run ->> 'retries', signal = run ->> 'signal', last_error = run ->> 'last_error', \
                  refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \
                  THEN coalesce(refused_since_ms, {now}) END, \
-                 checkpoint_version = coalesce(run ->> 'checkpoint_version', checkpoint_version), \
+                 checkpoint_version = CASE WHEN run ->> 'is_resumable' \
+                 THEN coalesce(run ->> 'checkpoint_version', checkpoint_version) END, \
                  checkpoint = coalesce(run ->> 'checkpoint', checkpoint), \
                  checkpoint_task = CASE WHEN run ->> 'checkpoint_version' IS NULL \
                  THEN coalesce(run ->> 'checkpoint_task', checkpoint_task) END \
@@ -238,7 +309,8 @@ impl WriteStatement {
                  replica_id = CASE run ->> 'state' WHEN 'stopped' THEN coalesce(replica_id, \
                  CASE agent WHEN run ->> 'agent' THEN run ->> 'replica_id' END) END, \
                  has_asked = 0, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL, \
-                 headers = NULL, prior = NULL, checkpoint_task = NULL \
+                 headers = NULL, prior = NULL, checkpoint_task = NULL, round = NULL, place = NULL, \
+                 blocked_by = NULL, holds_context = 0, seat = NULL, signal = NULL, last_error = NULL \
                  FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
             ),
             Self::DeleteRun => format!("DELETE FROM a2a_jobs WHERE task_id = :id AND {APPLIED}"),
@@ -374,6 +446,11 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
         "agent" => call.bind(deliveries.and_then(|edit| edit.agent.as_deref())),
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
+        "signal" => call.bind(json(&related.signal)?),
+        "forget_through" => call.bind(match related.signal {
+            Some(SignalEdit::Add { forget_through, .. }) => forget_through,
+            _ => 0,
+        }),
         "receipt" => call.bind(json(&related.receipt)?),
         "restored" => call.bind(json(&related.restored)?),
         "last_error" => call.bind(related.last_error.as_ref().and_then(Option::as_deref)),
@@ -405,6 +482,10 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let timeline = has(|it| !it.timeline.is_empty());
     let run = mutation.related().and_then(|related| related.run.as_ref());
     let gets_agent = gets_agent(mutation);
+    let adds_signal = has(|it| matches!(it.signal, Some(SignalEdit::Add { .. })));
+    let awaits_signal = run
+        .and_then(RunEdit::row)
+        .is_some_and(|run| run.state == JobState::Sleeping && run.signal.is_some());
     let steps = [
         (WriteStatement::AddAgent, gets_agent),
         (guard, true),
@@ -426,6 +507,11 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::DropDeliveries, restored && exists),
         (WriteStatement::RestoreDeliveries, restored),
         (WriteStatement::RestoreReceipts, restored),
+        (WriteStatement::DropSignals, restored && exists),
+        (WriteStatement::RestoreSignals, restored),
+        (WriteStatement::AddSignal, adds_signal),
+        (WriteStatement::ForgetSignals, adds_signal),
+        (WriteStatement::ConsumeSignal, has(|it| matches!(it.signal, Some(SignalEdit::Consume)))),
         (WriteStatement::DropExpiredReceipt, receipt),
         (WriteStatement::AddReceipt, receipt),
         (
@@ -447,12 +533,14 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::AddRequest, run.and_then(RunEdit::request).is_some()),
     ];
     let run = run.map(|edit| match edit {
-        RunEdit::Put { .. } | RunEdit::Restore(_) => WriteStatement::PutRun,
+        RunEdit::Put { .. } => WriteStatement::PutRun,
+        RunEdit::Restore(_) => WriteStatement::RestoreRun,
         RunEdit::Update { .. } => WriteStatement::UpdateRun,
         RunEdit::Close { .. } => WriteStatement::CloseRun,
         RunEdit::Delete => WriteStatement::DeleteRun,
     });
-    steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run)
+    let wake = (adds_signal || awaits_signal).then_some(WriteStatement::WakeRun);
+    steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run).chain(wake)
 }
 
 fn gets_agent(mutation: &Mutation) -> bool {

@@ -39,7 +39,7 @@ use super::feed::Feed;
 use crate::db::{Database, timed_out};
 use crate::error::{DatabaseError, Error, Fault, Result};
 use crate::model::limits::is_key;
-use crate::model::plan::{Plan, PlanError, Rules};
+use crate::model::plan::{Extras, Plan, PlanError, Rules};
 use crate::model::write::{Op, Outcome, TaskView, Write};
 use crate::options::StoreOptions;
 
@@ -76,7 +76,9 @@ impl WriteContext {
 
     /// Passes the result of a committed write to the cache and the change feed.
     fn publish(&self, write: &Write, outcome: &Outcome) {
-        let displaced = self.cache.lock().set(&write.id, outcome.view.as_ref());
+        // A run that waits costs no memory.
+        let view = outcome.view.as_ref().filter(|_| !write.op.leaves_run_waiting());
+        let displaced = self.cache.lock().set(&write.id, view);
         drop(displaced);
         if outcome.changed {
             self.feed.changed(&write.id, outcome.row(), write.op.segment());
@@ -164,12 +166,10 @@ impl Writer {
 
     /// The result that `write` would have if its task did not exist. Nothing is written.
     pub fn rehearse(&self, write: &Write) -> Result<Outcome> {
-        match under_lock::planner(write, self.lanes[0].1).plan(None, None) {
+        match under_lock::planner(write, self.lanes[0].1).plan(None, &Extras::default()) {
             Ok(plan) => Ok(plan.outcome),
             Err(PlanError::Refused(error)) => Err(error),
-            Err(PlanError::NeedsTask | PlanError::NeedsPushConfigs) => {
-                Err(Error::not_found(&write.id))
-            }
+            Err(_) => Err(Error::not_found(&write.id)),
         }
     }
 
@@ -190,7 +190,7 @@ impl Writer {
         if write.op.replaces() && view.is_none() {
             return None;
         }
-        let plan = under_lock::planner(write, rules).plan(view, None).ok()?;
+        let plan = under_lock::planner(write, rules).plan(view, &Extras::default()).ok()?;
         let needs_room = rules.max_tasks.is_some() && capacity::counts_toward_cap(write, &plan);
         (plan.mutation.is_some() && !needs_room).then_some(plan)
     }

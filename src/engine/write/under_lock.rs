@@ -3,12 +3,12 @@
 use std::slice;
 
 use crate::db::Fetch;
-use crate::db::queries::{content, log, push};
+use crate::db::queries::{content, log, push, signals};
 use crate::engine::clock::random_id;
 use crate::error::{Error, Result};
 use crate::model::lost_reply::{Verdict, verdict};
 use crate::model::mutation::Mutation;
-use crate::model::plan::{Plan, PlanError, Planner, Rules};
+use crate::model::plan::{Extras, Plan, PlanError, Planner, Rules};
 use crate::model::row::TaskRow;
 use crate::model::scope::Scope;
 use crate::model::write::{Snapshot, TaskView, Write};
@@ -31,9 +31,9 @@ pub(super) async fn plan(
         let cached = cached.filter(|cached| cached.row.write_id == row.write_id);
         TaskView { snapshot: cached.and_then(|cached| cached.snapshot.clone()), row }
     });
-    let mut configs = None;
+    let mut extras = Extras::default();
     loop {
-        match planner(write, rules).plan(view.as_ref(), configs.as_deref()) {
+        match planner(write, rules).plan(view.as_ref(), &extras) {
             Ok(plan) => return Ok(plan),
             Err(PlanError::Refused(refusal)) => return Err(refusal),
             Err(PlanError::NeedsTask) => {
@@ -43,7 +43,10 @@ pub(super) async fn plan(
             }
             Err(PlanError::NeedsPushConfigs) => {
                 let mut by_task = push::configs(&mut *db, slice::from_ref(id), &Scope::ALL).await?;
-                configs = Some(by_task.remove(id).unwrap_or_default());
+                extras.push = Some(by_task.remove(id).unwrap_or_default());
+            }
+            Err(PlanError::NeedsSignals(key)) => {
+                extras.signals = Some(signals::tally(&mut *db, id, &key).await?);
             }
         }
     }

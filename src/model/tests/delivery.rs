@@ -22,7 +22,7 @@ fn delivery(due_ms: Option<i64>, claim: Option<i64>, tries: i64) -> StoredDelive
         last_try_ms: tried,
         ..DeliveryRow::default()
     };
-    StoredDelivery { row, head: HEAD, is_leased: false, has_ended: false, now_ms: NOW_MS }
+    StoredDelivery { row, head: HEAD, is_running: false, has_ended: false, now_ms: NOW_MS }
 }
 
 fn claimed(tries: i64) -> StoredDelivery {
@@ -93,12 +93,13 @@ fn what_follows_a_claim_depends_on_the_cursor_and_the_task() {
         (Next::Forget,     BEHIND,   ["gone"; 3]),
     ];
     for (next, sent, expected) in table {
-        let after = [(false, false), (true, false), (false, true)].map(|(is_leased, has_ended)| {
-            let mut stored = StoredDelivery { is_leased, has_ended, ..claimed(0) };
-            let is_kept = stored.save(report(sent), next);
-            assert_eq!((stored.row.sent(), stored.row.origin), (sent, 7));
-            if is_kept { state(&stored) } else { "gone".to_owned() }
-        });
+        let after =
+            [(false, false), (true, false), (false, true)].map(|(is_running, has_ended)| {
+                let mut stored = StoredDelivery { is_running, has_ended, ..claimed(0) };
+                let is_kept = stored.save(report(sent), next);
+                assert_eq!((stored.row.sent(), stored.row.origin), (sent, 7));
+                if is_kept { state(&stored) } else { "gone".to_owned() }
+            });
         assert_eq!(after, expected, "{next:?} at {sent:?}");
     }
 }
@@ -203,7 +204,7 @@ fn a_replica_may_claim_what_is_due_for_its_own_agent() {
     ] {
         let row = DeliveryRow { agent: agent.to_owned(), claim, due_ms, ..DeliveryRow::default() };
         let head = Position { version: 1, write_id: 1 };
-        let stored = StoredDelivery { row, head, is_leased: false, has_ended: false, now_ms: 100 };
+        let stored = StoredDelivery { row, head, is_running: false, has_ended: false, now_ms: 100 };
         assert_eq!(stored.may_be_claimed_by("own"), may_claim, "{:?}", stored.row);
     }
 }

@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 use super::draft::Draft;
 use super::event::status_update;
 use super::mutation::{Content, Mutation};
-use super::plan::{PlanError, Planned, Planner, Rules};
+use super::plan::{Extras, PlanError, Planned, Planner, Rules};
 use super::push::PushRow;
 use super::row::TaskRow;
 use super::scope::{Among, Scope};
@@ -56,7 +56,8 @@ fn write(op: Op) -> Write {
 }
 
 fn plan_write(write: &Write, view: Option<&TaskView>, push: Option<&[PushRow]>) -> Planned {
-    Planner { write, rules: RULES, revision: NEW_REVISION }.plan(view, push)
+    Planner { write, rules: RULES, revision: NEW_REVISION }
+        .plan(view, &Extras { push: push.map(<[_]>::to_vec), signals: None })
 }
 
 fn plan(op: Op, view: &TaskView) -> Planned {
@@ -77,6 +78,7 @@ fn summary(planned: &Planned) -> &'static str {
         },
         Err(PlanError::NeedsTask) => "needs_task",
         Err(PlanError::NeedsPushConfigs) => "needs_push",
+        Err(PlanError::NeedsSignals(_)) => "needs signals",
         Err(PlanError::Refused(Error::Conflict { reason: ConflictReason::Leased, .. })) => "leased",
         Err(PlanError::Refused(error)) => error.label(),
     }

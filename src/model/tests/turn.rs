@@ -21,7 +21,7 @@ fn accept(message: Message, new_context: Option<&str>, push: Option<PushRow>) ->
             new_context,
             run: run_row(),
             lease_token: TOKEN,
-            push,
+            push: Vec::from_iter(push),
             receipt: None,
             stored_request: None,
         }

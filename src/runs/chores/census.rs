@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::pace::rest;
-use crate::db::queries::job_search;
+use crate::db::queries::queue;
 use crate::engine::metrics;
 use crate::runs::queue::RunQueue;
 use crate::{Result, SqlTaskStore};
@@ -24,9 +24,11 @@ impl Census {
     }
 
     async fn round(&self) -> Result<Duration> {
-        let queue = self.queue.key();
-        let queued = job_search::count_queued(self.store.db(), queue, &[], i64::MAX).await?;
-        metrics::queued(queue.jobs.agent, queued);
+        let key = self.queue.key();
+        metrics::queued(
+            key.jobs.agent,
+            queue::count(self.store.db(), key, None, &[], i64::MAX).await?,
+        );
         Ok(INTERVAL)
     }
 }

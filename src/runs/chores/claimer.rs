@@ -1,35 +1,52 @@
-//! Starts queued runs, oldest first, whenever this replica has room.
+//! Keeps the queue moving. It queues sleeping runs that are due and blocked runs that may go on, and
+//! starts queued runs, in turn, whenever this replica has room.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::pace::{PATIENCE, SEARCH_INTERVAL, TASKS_PER_ROUND, rest};
 use super::share::{Share, Spread};
+use super::unblocker::Unblocker;
 use crate::Result;
-use crate::db::queries::job_search;
+use crate::db::queries::queue::{self, Due, Peek};
 use crate::runs::claim::{ClaimDesk, ClaimedRun};
 use crate::runs::driver::RunDriver;
 use crate::runs::resume::Resumer;
 
+/// How many sleeping runs one commit queues.
+const WAKES_PER_ROUND: usize = 1024;
+
+/// A share is worked out from no more of the queue than this, so that a long one costs no more.
+const MOST_COUNTED: i64 = 4096;
+
 pub(in crate::runs) struct Claimer {
-    pub desk: ClaimDesk,
+    pub desk: Arc<ClaimDesk>,
     pub resumer: Arc<Resumer>,
+    pub unblocker: Unblocker,
+    /// Whether this replica's messages can wait in a queue of its own.
+    pub has_tied_runs: bool,
     /// `None` with `max_runs`, which spreads the runs by itself.
     pub share: Option<Share>,
 }
 
 impl Claimer {
-    pub async fn run(mut self) {
-        let (stop, queue) = (self.desk.stop.clone(), self.desk.queue.clone());
-        while !stop.is_cancelled() {
-            match self.round().await {
+    pub async fn run(mut self, stop: CancellationToken) {
+        let queue = self.desk.queue.clone();
+        let mut new_work = self.desk.kit.committer.store.shared.feed.new_work.subscribe();
+        for number in 0.. {
+            match self.round(number).await {
+                _ if stop.is_cancelled() => return,
                 Ok(true) => {}
-                Ok(false) => {
-                    stop.run_until_cancelled(timeout(SEARCH_INTERVAL, queue.may_claim.notified()))
-                        .await;
-                }
+                Ok(false) => tokio::select! {
+                    () = stop.cancelled() => return,
+                    () = queue.may_claim.notified() => {}
+                    Ok(()) = new_work.changed() => {}
+                    () = sleep(SEARCH_INTERVAL) => {}
+                },
                 Err(error) => {
                     if !rest(&stop, "claiming queued runs", Err(error)).await {
                         return;
@@ -39,37 +56,80 @@ impl Claimer {
         }
     }
 
-    /// Starts as many as there is room for. Returns whether to look again at once.
-    async fn round(&mut self) -> Result<bool> {
-        let (queue, db) = (self.desk.queue.clone(), self.desk.kit.committer.store.db().clone());
-        let after_search = queue.before_search();
-        let room = queue.free_room().min(TASKS_PER_ROUND as usize);
-        // One more than there is room for, to learn whether any are left.
-        let due = job_search::count_due(&db, &self.desk.due(), room + 1).await?;
-        let wanted = due.min(room).min(self.allowance(due).await?);
-        let places = Vec::from_iter((0..wanted).map_while(|_| queue.try_enter()));
-        let claims = if places.is_empty() { Vec::new() } else { self.desk.claim(places).await? };
-        let claimed = claims.len();
-        after_search(due > claimed);
-        self.start_in_order(claims).await;
-        Ok(claimed > 0 && due > claimed && queue.free_room() > 0)
+    /// Returns whether to look again at once.
+    async fn round(&mut self, number: u64) -> Result<bool> {
+        let desk = self.desk.clone();
+        let (after_search, mut hints) =
+            (desk.queue.before_search(), Some(desk.kit.lines.take_hints()));
+        let mut queues = desk.due(self.has_tied_runs);
+        // Of two queues, neither always goes first.
+        if number % 2 == 1 {
+            queues.reverse();
+        }
+        let (mut are_left, mut is_worth_looking) = (false, false);
+        for due in &queues {
+            let room = desk.queue.free_room().min(TASKS_PER_ROUND as usize);
+            // One more than there is room for, to learn whether any are left.
+            let peek = queue::peek(desk.kit.committer.store.db(), due, room + 1).await?;
+            let has_joined = match hints.take() {
+                Some(hints) => self.add_to_rounds(&peek, hints).await?,
+                None => false,
+            };
+            let claimed = self.claim(due, &peek, room).await?;
+            are_left |= has_joined || peek.due > claimed;
+            is_worth_looking |=
+                has_joined || claimed > 0 && peek.due > claimed && desk.queue.free_room() > 0;
+        }
+        after_search(are_left);
+        Ok(is_worth_looking)
     }
 
-    async fn allowance(&mut self, due: usize) -> Result<usize> {
+    /// Returns whether any run has been given a round.
+    async fn add_to_rounds(&mut self, peek: &Peek, hints: HashSet<String>) -> Result<bool> {
+        let mut added = 0;
+        if peek.has_due_sleepers {
+            let committer = &self.desk.kit.committer;
+            let mut transaction = committer.store.db().transaction().await?;
+            added =
+                queue::wake_due(&mut transaction, &committer.identity.agent_name, WAKES_PER_ROUND)
+                    .await?;
+            transaction.commit().await?;
+        }
+        if peek.has_blocked {
+            added += self.unblocker.round(hints).await?;
+        }
+        Ok(added > 0)
+    }
+
+    /// Starts as many as there is room for, and returns how many.
+    async fn claim(&mut self, due: &Due<'_>, peek: &Peek, room: usize) -> Result<usize> {
+        let wanted = peek.due.min(room).min(self.allowance(peek).await?);
+        let places = Vec::from_iter((0..wanted).map_while(|_| self.desk.queue.try_enter()));
+        if places.is_empty() {
+            return Ok(0);
+        }
+        let claims = self.desk.claim(due, places).await?;
+        let claimed = claims.len();
+        self.start_in_order(claims).await;
+        Ok(claimed)
+    }
+
+    /// Only the runs of a crash or a deploy are left to other replicas. A run that wakes must not wait.
+    async fn allowance(&mut self, peek: &Peek) -> Result<usize> {
         let Some(share) = &mut self.share else {
             return Ok(usize::MAX);
         };
-        if due == 0 {
+        if !peek.has_interrupted {
             share.note_empty_queue();
-            return Ok(0);
+            return Ok(usize::MAX);
         }
-        let (committer, queue) = (&self.desk.kit.committer, self.desk.queue.key());
+        let (committer, key) = (&self.desk.kit.committer, self.desk.queue.key());
         let (db, own_id) = (committer.store.db(), committer.identity.id);
         let mut spread = Spread { queued: 0, here: 0, elsewhere: Vec::new() };
-        for (id, runs) in job_search::load(db, queue.jobs.agent).await? {
+        for (id, runs) in queue::load(db, key.jobs.agent).await? {
             if id == own_id { spread.here = runs } else { spread.elsewhere.push(runs) }
         }
-        spread.queued = job_search::count_queued(db, queue, &[], i64::MAX).await?;
+        spread.queued = queue::count(db, key, None, &[], MOST_COUNTED).await?;
         Ok(share.allowance(&spread, Instant::now()) as usize)
     }
 

@@ -1,5 +1,5 @@
-//! Fails this agent's tasks that are past a deadline and have no driver to notice: queued runs, and
-//! tasks that await input. A running turn watches its own deadlines.
+//! Fails this agent's tasks that are past a deadline and have no driver to notice: queued and
+//! sleeping runs, and tasks that await input. A running turn watches its own deadlines.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::errands::Errands;
 use super::pace::{SEARCH_INTERVAL, SLOW_INTERVAL, TASKS_PER_ROUND, pause_after, rest};
 use crate::db::queries::job_search::{self, FoundJob};
-use crate::model::reason::Reason;
+use crate::model::reason::{Reason, Trouble};
 use crate::model::run::JobState;
 use crate::runs::identity::Identity;
 use crate::runs::recovery::Recovery;
@@ -38,7 +38,7 @@ impl Deadlines {
                 let (run, row) = rows?;
                 let awaits_input = run.state == JobState::AwaitingInput;
                 let reason = if awaits_input { Reason::InputDeadline } else { Reason::RunDeadline };
-                recovery.fail(&row, &run.agent, reason).await
+                recovery.fail(&row, &run.agent, Trouble { reason, error: run.last_error }).await
             })
         };
         let found = self.errands.run(overdue.into_iter().map(fail).collect()).await;

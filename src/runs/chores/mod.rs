@@ -4,7 +4,7 @@
 //! ```text
 //! heartbeat  shows that this replica is alive
 //! rescuer    recovers the runs of dead replicas, and those that nobody would finish
-//! claimer    starts queued runs
+//! claimer    wakes sleeping runs, and starts queued ones
 //! deadlines  fails the tasks that no run watches, once their time is up
 //! notifier   tells the agent of endings that no run has told it of
 //! sweeper    deletes rows that are no longer needed
@@ -13,6 +13,7 @@
 //! pace       how often they run, and how much they do at once
 //! errands    keeps one task's trouble from holding up a chore
 //! share      how many runs the claimer may take without `max_runs`
+//! unblocker  finds the blocked runs that the claimer may take again
 //! ```
 
 pub(super) mod census;
@@ -25,3 +26,4 @@ pub(super) mod pace;
 pub(super) mod rescuer;
 pub(super) mod share;
 pub(super) mod sweeper;
+pub(super) mod unblocker;

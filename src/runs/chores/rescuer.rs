@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 use super::errands::Errands;
 use super::pace::{TASKS_PER_ROUND, pause_after, rest, upkeep_interval, watch_interval};
 use crate::db::queries::heartbeats::{self, RollCall};
-use crate::db::queries::job_search::{self, DeadReplica, Due, FoundJob, QueueKey};
+use crate::db::queries::job_search::{self, DeadReplica, FoundJob};
+use crate::db::queries::queue::{self, Due, QueueKey};
 use crate::db::queries::runs;
 use crate::model::fate::Blame;
 use crate::model::reason::Reason;
@@ -122,10 +123,11 @@ impl Rescuer {
     async fn fail_unresumed(&self) -> Result<usize> {
         let queue = QueueKey { jobs: self.identity.jobs(&self.store), tied_to: None };
         let agent_type = self.identity.agent_type.as_deref();
-        let (due, except) =
-            (Due { queue, agent_type, skipped_crash_counts: 0..0 }, self.errands.held_back());
+        // A task that was submitted and has not started needs no resuming.
+        let due = Due { queue, agent_type, skipped_crash_counts: 0..0, attempts: 1..=i64::MAX };
+        let except = self.errands.held_back();
         let limit = TASKS_PER_ROUND as usize + except.len();
-        let mut jobs = job_search::lock_due(self.store.db(), &due, limit).await?;
+        let mut jobs = queue::lock_due(self.store.db(), &due, limit).await?;
         jobs.retain(|job| !except.contains(&job.id));
         let fail = |FoundJob { id, rows, .. }| {
             let recovery = self.recovery.clone();

@@ -9,6 +9,7 @@ use crate::model::tests::{chunk_event, content, message, running, status, status
 const RULES: TurnRules = TurnRules {
     max_task_bytes: 1 << 20,
     max_checkpoint_bytes: Some(10),
+    retry: None,
     run_for: None,
     await_input_for: Some(Duration::from_secs(60)),
     has_receipts: true,
@@ -61,7 +62,7 @@ fn a_step_that_breaks_the_protocol_or_a_limit_is_refused() {
     ];
     for (case, (first, second, code)) in table.into_iter().enumerate() {
         let mut turn = turn(RULES, InputRequired, Some(InputRequired));
-        first.into_iter().for_each(|event| turn.take(event.into()).unwrap());
+        first.into_iter().for_each(|event| _ = turn.take(event.into()).unwrap());
         let refusal = turn.take(second);
         assert!(
             matches!(&refusal, Err(StepError::Refused(it)) if it.for_sender.code == code),
@@ -84,7 +85,7 @@ fn the_end_of_the_agents_stream_leaves_the_task_and_its_wait() {
     ];
     for (case, (state, prior, event, expected, waits)) in table.into_iter().enumerate() {
         let (mut turn, is_bare) = (turn(RULES, state, prior), event == Some(bare()));
-        event.into_iter().for_each(|event| turn.take(event.into()).unwrap());
+        event.into_iter().for_each(|event| _ = turn.take(event.into()).unwrap());
         if turn.is_open() {
             turn.close().unwrap();
         }

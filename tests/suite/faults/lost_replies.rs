@@ -11,6 +11,7 @@ on_postgres!(
     a_create_that_others_have_built_on_is_acknowledged,
     an_edit_that_others_have_built_on_is_applied_once,
     an_edit_that_a_restore_has_put_back_is_applied_once,
+    a_signal_and_a_submission_are_stored_once,
     a_delete_is_not_acknowledged_for_a_task_that_was_only_replaced,
 );
 
@@ -105,4 +106,21 @@ async fn a_delete_is_not_acknowledged_for_a_task_that_was_only_replaced(db: &Db)
     let deleted = with_mishap(&proxy, Mishap::CutRequest, store.delete("t"), restore).await;
     assert!(matches!(deleted, Err(Error::OutcomeUnknown { .. })), "{deleted:?}");
     assert_eq!(direct.count(&TaskQuery::new()).await.unwrap(), 1);
+}
+
+async fn a_signal_and_a_submission_are_stored_once(db: &Db) {
+    let (proxy, store, direct) = through_a_proxy(db).await;
+    let submit = store.submit(a2a_sql_store::Submission::text("hello"));
+    let id = with_mishap(&proxy, Mishap::CutReply, submit, async {}).await.unwrap().id;
+
+    // Another signal comes in between, so the task's revision no longer shows that the first was sent.
+    let closed = proxy.close_to_new_connections().await;
+    proxy.plan(Mishap::CutReply, "COMMIT\0");
+    let between = async {
+        eventually("the connection is cut", async || proxy.cuts() > closed.cuts).await;
+        direct.signal(&id, "go", &2).await.unwrap();
+        drop(closed);
+    };
+    assert!(tokio::join!(store.signal_once(&id, "go", &1, "key"), between).0.unwrap());
+    assert_eq!((db.rows_in("a2a_tasks").await, db.rows_in("a2a_signals").await), (1, 2));
 }

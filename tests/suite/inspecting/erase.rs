@@ -69,6 +69,7 @@ async fn erasing_an_owner_leaves_no_row_in_any_table(db: &Db) {
     client.sdk.create_push_config(&config).await.unwrap();
     client.send(say("orphan")).await.unwrap_err();
     let ann = store.for_owner("ann").unwrap();
+    ann.signal(&id, "go", &"payload").await.unwrap();
     ann.put(completed("labeled").with_metadata(json!({"k": "v"}))).await.unwrap();
     for table in db.task_tables().await {
         assert!(db.rows_in(&table).await > 0, "{table}");

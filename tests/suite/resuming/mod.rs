@@ -10,6 +10,6 @@ pub mod puppet;
 mod queue;
 mod run_transactions;
 pub mod server;
-mod shop;
+pub mod shop;
 mod within;
-mod witness;
+pub mod witness;

@@ -63,7 +63,7 @@ impl Call {
     }
 
     /// Returns once the agent is polled again, or dropped.
-    async fn give(&self, step: Result<Step, A2AError>) {
+    pub async fn give(&self, step: Result<Step, A2AError>) {
         let (done, taken) = oneshot::channel();
         drop(self.steps.send((step, done)));
         let _ = soon(taken).await;

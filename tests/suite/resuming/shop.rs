@@ -59,4 +59,4 @@ macro_rules! in_both_shops {
     };
 }
 
-pub(super) use in_both_shops;
+pub(crate) use in_both_shops;

@@ -1,183 +1,16 @@
-//! The statements, checked against migrated databases.
+//! Lists and writes go by their indexes, whatever the tables held when they were planned.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
-use sqlx::{
-    AssertSqlSafe, Column, Connection, Either, Executor, SqlSafeStr, Statement as _, TypeInfo,
-};
-
-use super::listing::Listing;
 use super::*;
-use crate::db::sql::{Sql, Statement};
-use crate::db::{Apply, Arg, Begin, Dialect, Fetch, Row, postgres, sqlite};
+use crate::db::queries::listing::Listing;
+use crate::db::{Apply, Arg, Begin};
 use crate::model::mutation::Mutation;
 use crate::model::plan::{Plan, Planner, Rules};
 use crate::model::query::{Filter, ListPosition, Order, Parts};
 use crate::model::run::RunEdit;
 use crate::model::scope::{Among, Scope};
 use crate::model::write::{Op, TaskView, Write};
-use crate::{SqlTaskStore, StoreOptions};
-
-const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sqlx-data.json");
-
-/// Every fixed statement, by its file and its name.
-fn statements() -> impl Iterator<Item = (String, &'static Statement)> {
-    let files = [
-        ("activity", activity::STATEMENTS),
-        ("catalog", catalog::STATEMENTS),
-        ("content", content::STATEMENTS),
-        ("counts", counts::STATEMENTS),
-        ("deliveries", deliveries::STATEMENTS),
-        ("import", import::STATEMENTS),
-        ("integrity", integrity::STATEMENTS),
-        ("heartbeats", heartbeats::STATEMENTS),
-        ("job_search", job_search::STATEMENTS),
-        ("log", log::STATEMENTS),
-        ("push", push::STATEMENTS),
-        ("receipts", receipts::STATEMENTS),
-        ("retention", retention::STATEMENTS),
-        ("runs", runs::STATEMENTS),
-        ("tasks", tasks::STATEMENTS),
-        ("timeline", timeline::STATEMENTS),
-    ];
-    files.into_iter().flat_map(|(file, statements)| {
-        statements.iter().map(move |(name, statement)| (format!("{file}::{name}"), *statement))
-    })
-}
-
-#[test]
-fn every_fixed_statement_is_listed() {
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/db/queries")).unwrap();
-    let sources = folder.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap());
-    let defined = sources.map(|source| source.matches(concat!("Statement:", ":new(")).count());
-    assert_eq!(defined.sum::<usize>(), statements().count());
-}
-
-fn server_url() -> String {
-    std::env::var("TEST_DATABASE_URL").expect("TEST_DATABASE_URL is not set")
-}
-
-/// A migrated schema of its own on the test server.
-struct Schema {
-    name: String,
-    connection: sqlx::PgConnection,
-    _turn: tokio::sync::MutexGuard<'static, ()>,
-}
-
-impl Schema {
-    async fn new() -> Self {
-        // Creating or dropping a schema discards every cached plan in the database, and with it
-        // any bad plan that another test is about to catch.
-        static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let (_turn, url) = (ONE_AT_A_TIME.lock().await, server_url());
-        let name = format!("a2a_test_{}", uuid::Uuid::new_v4().simple());
-        let connection = sqlx::PgConnection::connect(&url).await.unwrap();
-        let mut schema = Self { name, connection, _turn };
-        schema.run(format!("CREATE SCHEMA {0}; SET search_path = {0}", schema.name)).await;
-        for migration in crate::Migration::all(&url).unwrap() {
-            schema.run(migration.sql.to_owned()).await;
-        }
-        schema
-    }
-
-    /// The first column of what it returns.
-    async fn run(&mut self, sql: String) -> Vec<String> {
-        let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection).await.unwrap();
-        rows.iter().filter_map(|row| sqlx::Row::try_get(row, 0).ok()).collect()
-    }
-
-    async fn remove(mut self) {
-        self.run(format!("DROP SCHEMA {} CASCADE", self.name)).await;
-    }
-}
-
-async fn sqlite_file(folder: &tempfile::TempDir) -> (SqlTaskStore, sqlx::SqliteConnection) {
-    let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
-    (
-        SqlTaskStore::connect(&url).await.unwrap(),
-        sqlx::SqliteConnection::connect(&url).await.unwrap(),
-    )
-}
-
-async fn describe<DB: sqlx::Database>(
-    connection: &mut DB::Connection,
-    dialect: Dialect,
-    writes: Vec<(String, String)>,
-) -> Value
-where
-    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
-{
-    let reads = statements().map(|(name, it)| (name, it.text(dialect).to_owned()));
-    let mut described = BTreeMap::new();
-    for (name, sql) in reads.chain(writes) {
-        let prepared = connection.prepare(AssertSqlSafe(sql.clone()).into_sql_str()).await;
-        let prepared = prepared.unwrap_or_else(|error| panic!("{name}: {error}"));
-        let parameters = match prepared.parameters().unwrap() {
-            Either::Left(types) => json!(Vec::from_iter(types.iter().map(TypeInfo::name))),
-            Either::Right(count) => json!(count),
-        };
-        // An expression's name differs between versions of a database, so only its type is kept.
-        let is_name = |name: &&str| name.bytes().all(|it| it.is_ascii_lowercase() || it == b'_');
-        let columns = prepared.columns().iter().map(|column| {
-            let name = Some(column.name()).filter(is_name).filter(|name| sql.contains(name));
-            format!("{} {}", name.unwrap_or("?"), column.type_info().name())
-        });
-        let columns = Vec::from_iter(columns);
-        described.insert(name, json!({"sql": sql, "parameters": parameters, "columns": columns}));
-    }
-    json!(described)
-}
-
-/// With `UPDATE_SQLX_DATA` set, it rewrites the record first.
-fn assert_recorded(database: &str, described: Value) {
-    static FILE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let _turn = FILE.lock();
-    let mut record: Value = std::fs::read_to_string(RECORD).unwrap().parse().unwrap();
-    if std::env::var_os("UPDATE_SQLX_DATA").is_some() {
-        record[database] = described.clone();
-        record.sort_all_objects();
-        std::fs::write(RECORD, format!("{record:#}\n")).unwrap();
-    }
-    assert!(record[database] == described, "sqlx-data.json is stale; run scripts/sqlx-data");
-}
-
-#[tokio::test]
-async fn sqlx_data_describes_sqlite() {
-    let folder = tempfile::tempdir().unwrap();
-    let (_store, mut connection) = sqlite_file(&folder).await;
-    let steps = sqlite::apply::WriteStatement::ALL
-        .iter()
-        .map(|step| (format!("Apply{step:?}"), step.compiled().sql.clone()));
-    let described = describe::<sqlx::Sqlite>(&mut connection, Dialect::Sqlite, steps.collect());
-    assert_recorded("sqlite", described.await);
-}
-
-#[tokio::test]
-#[ignore = "needs Postgres: run scripts/test"]
-async fn sqlx_data_describes_postgres() {
-    let mut schema = Schema::new().await;
-    let apply = vec![("Apply".to_owned(), postgres::apply::APPLY.to_owned())];
-    let described =
-        describe::<sqlx::Postgres>(&mut schema.connection, Dialect::Postgres, apply).await;
-    schema.remove().await;
-    assert_recorded("postgres", described);
-}
-
-#[tokio::test]
-async fn sqlite_syncs_every_commit_unless_told_otherwise() {
-    const FULL: i64 = 2;
-    const NORMAL: i64 = 1;
-    let folder = tempfile::tempdir().unwrap();
-    let url = format!("sqlite:{}", folder.path().join("tasks.db").display());
-    for (relaxed, expected) in [(false, FULL), (true, NORMAL)] {
-        let store = StoreOptions::new().relaxed_durability(relaxed).connect(&url).await.unwrap();
-        let mut writer = store.db().writer().await.unwrap();
-        let rows = writer.fetch(Sql::Built("PRAGMA synchronous"), &[]).await.unwrap();
-        assert_eq!(rows[0].int(0).unwrap(), expected);
-    }
-}
 
 /// Each shape of list, and the index that must drive it.
 fn list_shapes() -> Vec<(Filter, &'static str)> {
@@ -285,7 +118,7 @@ async fn a_narrow_stream_chooses_its_tasks_by_index() {
 }
 
 /// 20,000 tasks, nine in ten of them completed, and statistics that say so.
-const POPULATE: &str = "
+pub(super) const POPULATE: &str = "
     WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 20000)
     INSERT INTO a2a_tasks (id, owner, context_id, state, status_time, version, write_id, revision,
         created_at, updated_at, size, status_size, folded_version, listed_version, pending_size, shard,
@@ -361,13 +194,6 @@ async fn postgres_stops_planning_a_page_that_it_has_seen_often() {
     let reuses = schema.run(reuses.to_owned()).await;
     schema.remove().await;
     assert_eq!(reuses, ["5"]);
-}
-
-/// A count that grows by each row that this transaction reads from the schema.
-async fn rows_read(mut db: impl Fetch) -> u64 {
-    let sql = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class \
-               WHERE relnamespace = current_schema()::regnamespace";
-    Row::count(&db.fetch(Sql::Built(sql), &[]).await.unwrap()).unwrap()
 }
 
 /// On an empty table all plans cost alike, and the one that is cached outlives the emptiness.
@@ -465,7 +291,7 @@ fn labeled_task(state: &str) -> Arc<a2a::Task> {
 fn plan(op: Op, n: i64, view: Option<&TaskView>) -> Plan {
     let write = Write::new("x", op, Scope::ALL, n, 0);
     let rules = Rules { max_task_bytes: 1000, max_tasks: None, shard: 0 };
-    Planner { write: &write, rules, revision: n }.plan(view, None).ok().unwrap()
+    Planner { write: &write, rules, revision: n }.plan(view, &Default::default()).ok().unwrap()
 }
 
 /// Plans and applies writes with nothing but `db`, and reads between them.

@@ -1,0 +1,252 @@
+//! The queue: what is in it, which runs are next, and how sleeping runs join it.
+
+use std::ops::{Range, RangeInclusive};
+
+use super::job_search::{FoundJob, Jobs, decode_found, select_found};
+use super::scope::{self, is_among};
+use crate::db::sql::phrases::{first_signal, last_place, next_round};
+use crate::db::sql::{Statement, list_statements};
+use crate::db::{Arg, Dialect, Fetch, Row};
+use crate::error::Result;
+use crate::model::fate::LONGEST_DELAY_MS;
+use crate::model::scope::Scope;
+
+list_statements!(PEEK, LOCK_DUE, LENGTHS, COUNT, COUNT_OF_OWNER, LOAD, WAKE_DUE, END_SLEEP);
+
+/// The queue of an agent's resumable runs, or of those that are tied to one replica.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueKey<'a> {
+    pub jobs: Jobs<'a>,
+    pub tied_to: Option<i64>,
+}
+
+impl<'a> QueueKey<'a> {
+    fn with(self, more: &[Arg<'a>]) -> Vec<Arg<'a>> {
+        self.jobs.with(&[&[Arg::Int(self.tied_to.unwrap_or(0))], more].concat())
+    }
+}
+
+const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.state = 'queued' \
+    AND ($1 = '' OR r.owner = $1)";
+
+/// A blocked run has no round. The index has it below every round, where no claim looks.
+const HAS_ROUND: &str = "coalesce(r.round, -2) >= -1";
+const IN_TURN: &str = "ORDER BY coalesce(r.round, -2), r.place";
+
+/// Which of a queue's jobs to look for.
+pub(crate) struct Due<'a> {
+    pub queue: QueueKey<'a>,
+    /// A job is passed over if it has recorded another type than this.
+    pub agent_type: Option<&'a str>,
+    /// A job is passed over if its count of crashes is one of these.
+    pub skipped_crash_counts: Range<i64>,
+    /// A job is passed over unless its attempt is one of these.
+    pub attempts: RangeInclusive<i64>,
+}
+
+/// The first jobs of a queue that may start now. A delay that is longer than any that we set shows that
+/// the clock has gone back.
+fn first_due(dialect: Dialect) -> String {
+    format!(
+        "{IN_QUEUE} AND {HAS_ROUND} AND r.crashes NOT BETWEEN $4 AND $5 AND r.attempt BETWEEN $6 AND $7 \
+         AND coalesce(r.deadline_ms > {now}, true) \
+         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS} \
+         AND ($9 = '' OR coalesce(r.agent_type, $9) = $9) {IN_TURN} LIMIT $8",
+        now = dialect.start_ms(),
+    )
+}
+
+impl<'a> Due<'a> {
+    fn args(&self, limit: usize) -> Vec<Arg<'a>> {
+        let (crashes, attempts) = (&self.skipped_crash_counts, &self.attempts);
+        let numbers =
+            [crashes.start, crashes.end - 1, *attempts.start(), *attempts.end(), limit as i64];
+        let mut args = self.queue.with(&numbers.map(Arg::Int));
+        args.push(Arg::Text(self.agent_type.unwrap_or_default()));
+        args
+    }
+}
+
+/// What there is for a replica to do.
+#[derive(Default)]
+pub(crate) struct Peek {
+    pub due: usize,
+    /// Whether any of those was interrupted, by a crash or a deploy.
+    pub has_interrupted: bool,
+    pub has_due_sleepers: bool,
+    pub has_blocked: bool,
+}
+
+fn due_sleepers(dialect: Dialect, agent: &str) -> String {
+    let now = dialect.start_ms();
+    format!(
+        "WHERE agent = {agent} AND state = 'sleeping' AND run_at_ms <= {now} ORDER BY run_at_ms"
+    )
+}
+
+static PEEK: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT count(*), min(round), (SELECT run_at_ms FROM a2a_jobs {} LIMIT 1), \
+         (SELECT place FROM a2a_jobs WHERE agent = $2 AND blocked_by IS NOT NULL ORDER BY blocked_by LIMIT 1) \
+         FROM (SELECT r.round FROM a2a_jobs r WHERE {}) q",
+        due_sleepers(dialect, "$2"),
+        first_due(dialect),
+    )
+});
+
+/// Counts as far as `limit`. It takes no lock, so an idle replica writes nothing.
+pub(crate) async fn peek(mut db: impl Fetch, due: &Due<'_>, limit: usize) -> Result<Peek> {
+    let decode = |row: &Row| {
+        Ok(Peek {
+            due: row.int(0)? as usize,
+            has_interrupted: row.optional_int(1)?.is_some_and(|round| round < 0),
+            has_due_sleepers: row.optional_int(2)?.is_some(),
+            has_blocked: row.optional_int(3)?.is_some(),
+        })
+    };
+    db.fetch(PEEK.sql(), &due.args(limit)).await?.first().map_or(Ok(Peek::default()), decode)
+}
+
+static LOCK_DUE: Statement = Statement::new(|dialect| select_found(dialect, &first_due(dialect)));
+
+/// Locks the jobs whose turn it is, with their tasks.
+pub(crate) async fn lock_due(
+    mut db: impl Fetch,
+    due: &Due<'_>,
+    limit: usize,
+) -> Result<Vec<FoundJob>> {
+    decode_found(db.fetch(LOCK_DUE.sql(), &due.args(limit)).await?)
+}
+
+/// What can be known of a queue's length without reading it.
+#[derive(Default)]
+pub(crate) struct Lengths {
+    /// The runs that wait only for room, as far as they were counted.
+    pub ready: usize,
+    /// The agent's SUBMITTED tasks, which every queued message is one of. Writes keep these counts up.
+    pub submitted: usize,
+    pub submitted_by_owner: usize,
+}
+
+static LENGTHS: Statement = Statement::new(|dialect| {
+    let submitted = format!(
+        "SELECT CAST(sum(tasks) AS BIGINT) FROM {} WHERE state = 'submitted' AND agent = $2",
+        dialect.counts()
+    );
+    format!(
+        "SELECT count(*), ({submitted} AND owner = ''), \
+         ({submitted} AND owner = $5 AND has_owner = ($5 <> '')) \
+         FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} AND {HAS_ROUND} {IN_TURN} LIMIT $4) q"
+    )
+});
+
+/// `owner` is empty for the tasks that have none.
+pub(crate) async fn lengths(
+    mut db: impl Fetch,
+    queue: QueueKey<'_>,
+    owner: &str,
+    ready_limit: usize,
+) -> Result<Lengths> {
+    let decode = |row: &Row| {
+        let count = |index| row.optional_int(index).map(|it| it.unwrap_or(0).max(0) as usize);
+        Ok(Lengths { ready: count(0)?, submitted: count(1)?, submitted_by_owner: count(2)? })
+    };
+    let args = queue.with(&[Arg::Int(ready_limit as i64), Arg::Text(owner)]);
+    db.fetch(LENGTHS.sql(), &args).await?.first().map_or(Ok(Lengths::default()), decode)
+}
+
+fn count_sql(dialect: Dialect, condition: &str) -> String {
+    format!(
+        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {condition} \
+         AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5) q",
+        dialect.list("$4"),
+    )
+}
+
+static COUNT: Statement = Statement::new(|dialect| count_sql(dialect, IN_QUEUE));
+static COUNT_OF_OWNER: Statement = Statement::new(|dialect| {
+    count_sql(
+        dialect,
+        "r.agent = $2 AND r.owner = $1 AND r.place IS NOT NULL AND coalesce(r.replica_id, 0) = $3",
+    )
+});
+
+/// Counts the queue, or one owner's part of it, as far as `limit`. It leaves out the tasks in `except`.
+pub(crate) async fn count(
+    mut db: impl Fetch,
+    mut queue: QueueKey<'_>,
+    owner: Option<&str>,
+    except: &[String],
+    limit: i64,
+) -> Result<u64> {
+    let statement = if owner.is_some() { &COUNT_OF_OWNER } else { &COUNT };
+    queue.jobs.owner = owner.or(queue.jobs.owner);
+    Row::count(
+        &db.fetch(statement.sql(), &queue.with(&[Arg::Texts(except), Arg::Int(limit)])).await?,
+    )
+}
+
+static LOAD: Statement = Statement::new(|dialect| {
+    format!(
+        "SELECT h.id, (SELECT count(*) FROM a2a_jobs WHERE replica_id = h.id) \
+         FROM a2a_heartbeats h WHERE agent = $1 AND resumes <> 0 AND expires_ms >= {}",
+        dialect.now_ms(),
+    )
+});
+
+/// The id of each replica that seems ready to resume this agent's runs, and how many it holds.
+pub(crate) async fn load(mut db: impl Fetch, agent: &str) -> Result<Vec<(i64, u64)>> {
+    let rows = db.fetch(LOAD.sql(), &[Arg::Text(agent)]).await?;
+    rows.iter().map(|row| Ok((row.int(0)?, row.int(1)? as u64))).collect()
+}
+
+/// An `UPDATE` that gives rounds to the first `$2` jobs that `search` finds, as if they had come one by
+/// one. `order` is the search's, and `more` sets other columns of the job `r`.
+pub(super) fn give_rounds(dialect: Dialect, search: &str, order: &str, more: &str) -> String {
+    format!(
+        "WITH w AS MATERIALIZED (SELECT task_id, nth, {} AS first, {} AS last_place FROM (\
+         SELECT *, row_number() OVER (PARTITION BY owner ORDER BY {order}, accepted_at) - 1 AS nth FROM (\
+         SELECT task_id, agent, owner, context_id, replica_id, accepted_at, {order} FROM a2a_jobs \
+         {search} LIMIT $2{}) locked) j) \
+         UPDATE a2a_jobs AS r SET {more}, round = CASE w.nth WHEN 0 THEN w.first \
+         ELSE (w.first | 1) + 2 * w.nth - 1 END \
+         FROM w WHERE r.task_id BETWEEN w.task_id AND w.task_id RETURNING round",
+        next_round("j.agent", "j.owner", "j.replica_id"),
+        last_place("j"),
+        dialect.skip_locked(),
+    )
+}
+
+// A wait that ends by its time limit forgets its signal, so the agent is shown the same after a crash.
+static WAKE_DUE: Statement = Statement::new(|dialect| {
+    let more = format!(
+        "state = 'queued', run_at_ms = NULL, signal = CASE WHEN {} IS NOT NULL THEN signal END, \
+         place = {}({} * 1000000, coalesce(w.last_place, 0)) + w.nth + 1",
+        first_signal("position"),
+        dialect.pick("max", "greatest"),
+        dialect.start_ms(),
+    );
+    give_rounds(dialect, &due_sleepers(dialect, "$1"), "run_at_ms", &more)
+});
+
+/// Queues up to `limit` of the agent's sleeping runs that are due, and returns how many.
+pub(crate) async fn wake_due(mut db: impl Fetch, agent: &str, limit: usize) -> Result<usize> {
+    Ok(db.fetch(WAKE_DUE.sql(), &[Arg::Text(agent), Arg::Int(limit as i64)]).await?.len())
+}
+
+static END_SLEEP: Statement = Statement::new(|dialect| {
+    format!(
+        "UPDATE a2a_jobs SET run_at_ms = {} - 1 WHERE task_id = $5 AND state || '' = 'sleeping' \
+         AND {} AND {} RETURNING attempt",
+        dialect.now_ms(),
+        is_among("nullif(owner, '')", 1),
+        is_among("agent", 3),
+    )
+});
+
+/// Makes a task's run due now. Returns whether it was sleeping.
+pub(crate) async fn end_sleep(mut db: impl Fetch, id: &str, scope: &Scope) -> Result<bool> {
+    let args =
+        [&scope::args(&scope.owner)[..], &scope::args(&scope.agent), &[Arg::Text(id)]].concat();
+    Ok(!db.fetch(END_SLEEP.sql(), &args).await?.is_empty())
+}

@@ -1,0 +1,44 @@
+//! A task's signals. They are written with their task, by a planned write.
+
+use crate::db::sql::{Statement, list_statements};
+use crate::db::{Arg, Fetch, Row};
+use crate::error::{Error, Result};
+use crate::model::signal::{SignalRow, SignalTally};
+
+list_statements!(TALLY, OF_TASK);
+
+static TALLY: Statement = Statement::new(|_| {
+    "SELECT (SELECT write_id FROM a2a_signals WHERE key = $2 AND task_id = $1), \
+     (SELECT position FROM a2a_signals WHERE task_id = $1 ORDER BY position DESC LIMIT 1), \
+     count(*), sum(octet_length(payload)) FROM (SELECT payload FROM a2a_signals \
+     WHERE task_id = $1 AND payload IS NOT NULL ORDER BY name, position) pending"
+        .into()
+});
+
+pub(crate) async fn tally(mut db: impl Fetch, id: &str, key: &str) -> Result<SignalTally> {
+    let decode = |row: &Row| {
+        Ok(SignalTally {
+            sent_by: row.optional_int(0)?,
+            last_position: row.optional_int(1)?.unwrap_or(0),
+            pending: row.int(2)?,
+            pending_bytes: row.optional_int(3)?.unwrap_or(0),
+        })
+    };
+    let rows = db.fetch(TALLY.sql(), &[Arg::Text(id), Arg::Text(key)]).await?;
+    rows.first().map_or(Ok(SignalTally::default()), decode)
+}
+
+static OF_TASK: Statement = Statement::new(|_| {
+    "SELECT position, name, key, payload FROM a2a_signals WHERE task_id = $1 ORDER BY position"
+        .into()
+});
+
+/// All of a task's, consumed or not, as a backup carries them.
+pub(super) async fn of_task(mut db: impl Fetch, id: &str) -> Result<Vec<SignalRow>> {
+    let decode = |row: &Row| -> Result<SignalRow> {
+        let (name, key, payload) = (row.string(1)?, row.string(2)?, row.optional_string(3)?);
+        Ok(SignalRow { position: row.int(0)?, name, key, write_id: 0, payload })
+    };
+    let rows = db.fetch(OF_TASK.sql(), &[Arg::Text(id)]).await?;
+    rows.iter().map(|row| decode(row).map_err(|cause| Error::corrupt(id, cause))).collect()
+}

@@ -1,0 +1,33 @@
+//! Expressions on jobs that both queries and SQLite's writes use. `a2a_apply_v3` has Postgres's writes.
+
+/// The round of a run that joins the queue, which is served in order of round.
+///
+/// An owner's next run goes in the next even round after their last. An owner who has none goes in the
+/// next odd round after the one being served. So a newcomer waits for one run of each other owner, and no
+/// stream of newcomers can keep a round from ending. The round -1 is for interrupted runs.
+pub(in crate::db) fn next_round(agent: &str, owner: &str, replica_id: &str) -> String {
+    format!(
+        "coalesce((SELECT (round | 1) + 1 FROM a2a_jobs WHERE agent = {agent} AND owner = {owner} \
+         AND round >= 0 ORDER BY round DESC LIMIT 1), \
+         (SELECT (round + 1) | 1 FROM a2a_jobs WHERE agent = {agent} AND state = 'queued' \
+         AND coalesce(replica_id, 0) = coalesce({replica_id}, 0) AND coalesce(round, -2) >= 0 \
+         ORDER BY coalesce(round, -2) LIMIT 1), 0)"
+    )
+}
+
+/// The place of the last queued run in the context of `job`. A place is a time, made later if need be
+/// so that a context's order does not depend on replicas' clocks.
+pub(in crate::db) fn last_place(job: &str) -> String {
+    format!(
+        "(SELECT place FROM a2a_jobs WHERE agent = {job}.agent AND owner = {job}.owner \
+         AND context_id = {job}.context_id AND place IS NOT NULL ORDER BY place DESC LIMIT 1)"
+    )
+}
+
+/// A column of the first signal that has the name which the job `r` names, and is not consumed.
+pub(in crate::db) fn first_signal(column: &str) -> String {
+    format!(
+        "(SELECT {column} FROM a2a_signals WHERE task_id = r.task_id AND name = r.signal \
+         AND payload IS NOT NULL ORDER BY name, position LIMIT 1)"
+    )
+}

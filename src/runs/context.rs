@@ -1,0 +1,189 @@
+//! What an agent is told of its run.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use a2a::A2AError;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::identity::Identity;
+use super::step::{Step, StepKind};
+use super::transaction::{RunTransaction, TransactionOpener, cannot_begin};
+use crate::SqlTaskStore;
+use crate::db::Backend;
+use crate::model::body::to_json;
+use crate::model::row::TaskRow;
+use crate::model::scope::{Among, Scope};
+
+/// What a run has kept from before this execution of its agent. The texts are JSON.
+#[derive(Clone, Default)]
+pub(super) struct RunMemory {
+    pub attempt: i64,
+    pub retries: i64,
+    pub checkpoint: Option<Arc<str>>,
+    pub previous_checkpoint: Option<Arc<str>>,
+    pub signal: Option<Arc<str>>,
+}
+
+/// What a [`DurableAgent`](crate::DurableAgent) knows of its run.
+#[derive(Clone)]
+pub struct RunContext {
+    store: SqlTaskStore,
+    pub(super) memory: RunMemory,
+    /// `None` once the run has ended.
+    opener: Option<TransactionOpener>,
+    /// Whether the agent's last try to read a checkpoint failed.
+    is_unreadable: Arc<AtomicBool>,
+}
+
+impl RunContext {
+    /// `task` is the run's own. It may still lack an agent, as when it was canceled before any message.
+    pub(super) fn new(
+        store: &SqlTaskStore,
+        identity: &Identity,
+        task: &TaskRow,
+        memory: RunMemory,
+        opener: Option<TransactionOpener>,
+    ) -> Self {
+        let store = store.with_scope(Scope {
+            owner: Among::exactly(task.owner.as_deref()),
+            agent: Among::OneOrNobody(identity.agent_name.clone()),
+        });
+        Self { store, memory, opener, is_unreadable: Arc::default() }
+    }
+
+    pub(super) fn is_unreadable(&self) -> bool {
+        self.is_unreadable.load(Relaxed)
+    }
+
+    /// The store as this task's client sees it: only the tasks of the same owner, at this agent. Tasks
+    /// that it creates or [submits](SqlTaskStore::submit) get both. Use it to
+    /// [read earlier turns](SqlTaskStore::conversation).
+    pub fn store(&self) -> &SqlTaskStore {
+        &self.store
+    }
+
+    /// 1, and one more for each crash that has interrupted this turn. A hand-over, a wait or a retry does
+    /// not count.
+    pub fn attempt(&self) -> u32 {
+        self.memory.attempt.max(1) as u32
+    }
+
+    /// How often the run has been [retried](Step::retry_after) since it last slept, waited or saved a
+    /// different checkpoint.
+    pub fn retries(&self) -> u32 {
+        self.memory.retries as u32
+    }
+
+    /// The state that this turn was resumed from. `None` if it starts from its message.
+    ///
+    /// # Errors
+    ///
+    /// If the state does not fit `T`, as when another version of the agent saved it. If the agent then
+    /// fails, its run is put back for a replica that can read it.
+    pub fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
+        self.read_state(self.memory.checkpoint.as_deref())
+    }
+
+    /// In a turn that answers a question, the last checkpoint of the turn that asked. If that turn saved
+    /// none, it is the one that it was given itself. With resuming off it is always `None`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::checkpoint`].
+    pub fn previous_checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
+        self.read_state(self.memory.previous_checkpoint.as_deref())
+    }
+
+    fn read_state<T: DeserializeOwned>(&self, json: Option<&str>) -> Result<Option<T>, A2AError> {
+        let state = json.map(serde_json::from_str).transpose();
+        self.is_unreadable.store(state.is_err(), Relaxed);
+        // serde's message could quote the state, which no client may see.
+        state.map_err(|_| A2AError::internal("the agent could not read its checkpoint"))
+    }
+
+    /// The payload of the signal that has ended a [wait](Step::wait_for). `None` if the time limit came
+    /// first, or the last checkpoint was no such wait.
+    ///
+    /// The next checkpoint or wait consumes the signal, and so does the end of the turn. Until then a crash
+    /// or a retry shows it again.
+    ///
+    /// # Errors
+    ///
+    /// If the payload does not fit `T`. Any payload fits `serde_json::Value`.
+    pub fn signal<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
+        let payload = self.memory.signal.as_deref().map(serde_json::from_str).transpose();
+        payload
+            .map_err(|_| A2AError::internal("the signal's payload is not what the agent expects"))
+    }
+
+    /// Starts a transaction that commits the application's SQL with the agent's events and state.
+    /// `pool` must be on the store's database and, on Postgres, have its schema in the `search_path`.
+    ///
+    /// It first waits until the events so far are committed, and for as long as an outage lasts.
+    /// Events that are yielded while it is open go into it, so dropping it takes them back too.
+    ///
+    /// Keep it short. On SQLite it holds the only write lock, so a write through the store, or on
+    /// another connection, would wait for it in vain. Postgres ends it if it idles for longer than
+    /// both the lease period and the store's attempt timeout.
+    ///
+    /// # Errors
+    ///
+    /// If the database refuses, `pool` is closed, or the run has a transaction open or has ended.
+    pub async fn begin<DB: Backend>(
+        &self,
+        pool: &sqlx::Pool<DB>,
+    ) -> Result<RunTransaction<DB>, A2AError> {
+        self.opener.as_ref().ok_or_else(cannot_begin)?.begin(pool).await
+    }
+}
+
+/// For [an agent's unit tests](crate::manual::waiting#testing-an-agent), which need no handler and no clock.
+impl RunContext {
+    /// The context of a turn that starts from its message. It cannot [`begin`](Self::begin) a transaction.
+    pub fn for_test(store: SqlTaskStore) -> Self {
+        Self { store, memory: RunMemory::default(), opener: None, is_unreadable: Arc::default() }
+    }
+
+    /// The context that the agent would get if it were executed again after `step`.
+    #[must_use]
+    pub fn after(mut self, step: &Step) -> Self {
+        let memory = &mut self.memory;
+        match &step.0 {
+            StepKind::Checkpoint(state)
+            | StepKind::Commit(_, state)
+            | StepKind::Sleep { state, .. } => {
+                (memory.checkpoint, memory.signal) = (state.as_deref().ok().map(Arc::from), None);
+                memory.retries = 0;
+            }
+            StepKind::Retry { .. } => memory.retries += 1,
+            StepKind::Event(_) | StepKind::OwnEvent(_) => {}
+        }
+        self
+    }
+
+    /// Gives it a [signal](Self::signal) with this payload.
+    #[must_use]
+    pub fn with_signal(mut self, payload: &impl Serialize) -> Self {
+        self.memory.signal = to_json(payload).ok().map(Arc::from);
+        self
+    }
+
+    /// The context of the turn that answers this one's question.
+    #[must_use]
+    pub fn next_turn(self) -> Self {
+        let previous_checkpoint = self.memory.checkpoint.or(self.memory.previous_checkpoint);
+        Self { memory: RunMemory { previous_checkpoint, ..RunMemory::default() }, ..self }
+    }
+}
+
+impl fmt::Debug for RunContext {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("RunContext")
+            .field("attempt", &self.attempt())
+            .finish_non_exhaustive()
+    }
+}
