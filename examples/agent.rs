@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use a2a::*;
 use a2a_server::{ExecutorContext, HttpPushSenderConfig, ServiceParams, StaticAgentCard};
-use a2a_sql_store::{DurableAgent, ReplicaHandler, ResumeOptions, RunContext, SqlTaskStore, Step};
+use a2a_sql_store::{
+    DurableAgent, ReplicaHandler, ResumeOptions, RunContext, SqlTaskStore, Step, Steps,
+};
 use clap::Parser;
-use futures::stream::BoxStream;
 use serde_json::json;
 
-/// `count N` streams N chunks, `ask` asks for input, and anything else is echoed.
+/// `count N` streams N chunks and `ask` asks for input. With --resume, `sleep N` sleeps for N seconds,
+/// `flaky N` is retried N times and `wait NAME` waits for that signal. Anything else is echoed.
 #[derive(Parser)]
 struct Args {
     /// The store creates its tables there, so DATABASE_URL is not taken unasked
@@ -36,6 +38,9 @@ struct Args {
     /// How many agents this server runs at once. Further messages wait
     #[arg(long, value_name = "N")]
     max_runs: Option<usize>,
+    /// Run the messages of a context one at a time, in order
+    #[arg(long)]
+    one_run_per_context: bool,
     /// Fail a task whose turn runs for longer
     #[arg(long, value_name = "SECONDS")]
     run_for: Option<f64>,
@@ -47,65 +52,46 @@ struct Args {
 struct Agent;
 
 impl DurableAgent for Agent {
-    fn execute(
-        &self,
-        ctx: ExecutorContext,
-        run: RunContext,
-    ) -> BoxStream<'static, Result<Step, A2AError>> {
+    fn execute(&self, ctx: ExecutorContext, run: RunContext) -> Steps {
         Box::pin(async_stream::try_stream! {
             let text = ctx.message.as_ref().and_then(Message::text).unwrap_or_default();
-            yield status(&ctx, TaskState::Working, None);
-            if text == "ask" {
-                yield status(&ctx, TaskState::InputRequired, Some("What shall I do?"));
-                return;
-            }
-            let (artifact_id, done) = run.checkpoint()?.unwrap_or_else(|| (new_artifact_id(), 0));
-            match text.strip_prefix("count ").and_then(|n| n.parse::<u32>().ok()) {
-                Some(count) => for n in done + 1..=count {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    yield chunk(&ctx, &artifact_id, &n.to_string(), n > 1, n == count);
-                    yield Step::checkpoint(&(&artifact_id, n));
+            let (command, rest) = text.split_once(' ').unwrap_or_default();
+            let seconds = rest.split_whitespace().next().and_then(|word| word.parse().ok());
+            let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+            yield Step::working();
+            match (command, rest.parse::<u32>(), time) {
+                _ if text == "ask" => {
+                    yield Step::question("What shall I do?");
+                    return;
+                }
+                ("count", Ok(count), _) => {
+                    let (id, done) = run.checkpoint()?.unwrap_or_else(|| (new_artifact_id(), 0));
+                    for n in done + 1..=count {
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                        let chunk = if n < count { Step::chunk } else { Step::last_chunk };
+                        yield chunk(id.clone(), n.to_string());
+                        yield Step::checkpoint(&(&id, n));
+                    }
+                }
+                // No code after a wait runs. The agent is executed again, and then has a checkpoint.
+                ("sleep", _, Some(time)) => if run.checkpoint::<bool>()?.is_none() {
+                    yield Step::sleep(time, &true);
                 },
-                None => yield chunk(&ctx, &artifact_id, text, false, true),
+                ("flaky", Ok(failures), _) => {
+                    yield Step::last_chunk(new_artifact_id(), format!("attempt {}", run.retries() + 1));
+                    if run.retries() < failures {
+                        yield Step::retry_after(Duration::from_millis(200), "it is flaky");
+                    }
+                }
+                ("wait", ..) => match run.signal::<String>()? {
+                    Some(payload) => yield Step::last_chunk(new_artifact_id(), payload),
+                    None => yield Step::wait_for(rest, None, &true),
+                },
+                _ => yield Step::last_chunk(new_artifact_id(), text),
             }
-            yield status(&ctx, TaskState::Completed, None);
+            yield Step::completed();
         })
     }
-}
-
-fn status(ctx: &ExecutorContext, state: TaskState, text: Option<&str>) -> Step {
-    let (task_id, context_id) = ctx.task_info();
-    let message = text.map(|text| Message::new(Role::Agent, vec![Part::text(text)]));
-    let status = TaskStatus { state, message, timestamp: None };
-    StreamResponse::StatusUpdate(TaskStatusUpdateEvent {
-        task_id,
-        context_id,
-        status,
-        metadata: None,
-    })
-    .into()
-}
-
-fn chunk(ctx: &ExecutorContext, id: &str, text: &str, append: bool, last: bool) -> Step {
-    let (task_id, context_id) = ctx.task_info();
-    let artifact = Artifact {
-        artifact_id: id.to_owned(),
-        name: None,
-        description: None,
-        parts: vec![Part::text(text)],
-        metadata: None,
-        extensions: None,
-    };
-    let (append, last_chunk) = (Some(append), Some(last));
-    let update = TaskArtifactUpdateEvent {
-        task_id,
-        context_id,
-        artifact,
-        append,
-        last_chunk,
-        metadata: None,
-    };
-    StreamResponse::ArtifactUpdate(update).into()
 }
 
 fn user_of(users: &[(String, String)], params: &ServiceParams) -> Result<String, A2AError> {
@@ -137,6 +123,9 @@ async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     if let Some(runs) = args.max_runs {
         handler = handler.max_runs(runs);
     }
+    if args.one_run_per_context {
+        handler = handler.one_run_per_context();
+    }
     if let Some(seconds) = args.run_for {
         handler = handler.run_for(Duration::try_from_secs_f64(seconds)?);
     }
@@ -151,7 +140,7 @@ async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let listener = tokio::net::TcpListener::bind(&args.listen).await?;
     let url = format!("http://{}", listener.local_addr()?);
     let card = serde_json::from_value(json!({
-        "name": "Counter", "description": "Counts, asks and echoes.", "version": "1.0.0",
+        "name": "Counter", "description": "Counts, asks, waits and echoes.", "version": "1.0.0",
         "supportedInterfaces": [
             {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"},
             {"url": url, "protocolBinding": "HTTP+JSON", "protocolVersion": "1.0"},

@@ -9,21 +9,16 @@ use std::time::Duration;
 use a2a::*;
 use a2a_server::ExecutorContext;
 use a2a_sql_store::sqlx::{self, SqlitePool};
-use a2a_sql_store::{DurableAgent, ReplicaHandler, RunContext, SqlTaskStore, Step};
-use futures::stream::BoxStream;
-use serde_json::{Value, json};
+use a2a_sql_store::{DurableAgent, ReplicaHandler, RunContext, SqlTaskStore, Step, Steps};
+use serde_json::json;
 
 struct Shop(SqlitePool);
 
 impl DurableAgent for Shop {
-    fn execute(
-        &self,
-        ctx: ExecutorContext,
-        run: RunContext,
-    ) -> BoxStream<'static, Result<Step, A2AError>> {
+    fn execute(&self, ctx: ExecutorContext, run: RunContext) -> Steps {
         let pool = self.0.clone();
         Box::pin(async_stream::try_stream! {
-            yield event(&ctx, "statusUpdate", json!({"status": {"state": "TASK_STATE_WORKING"}}))?;
+            yield Step::working();
             let text = ctx.message.as_ref().and_then(Message::text).unwrap_or_default();
             let booked: usize = run.checkpoint()?.unwrap_or(0);
             for (n, item) in text.split_whitespace().enumerate().skip(booked) {
@@ -38,19 +33,12 @@ impl DurableAgent for Shop {
                         .fetch_one(&mut *transaction)
                         .await
                         .map_err(|_| A2AError::internal("the order could not be booked"))?;
-                let receipt = json!({"artifactId": format!("order-{order}"), "parts": [{"text": item}]});
-                yield event(&ctx, "artifactUpdate", json!({"artifact": receipt}))?;
+                yield Step::last_chunk(format!("order-{order}"), item);
                 yield transaction.commit(&(n + 1));
             }
-            yield event(&ctx, "statusUpdate", json!({"status": {"state": "TASK_STATE_COMPLETED"}}))?;
+            yield Step::completed();
         })
     }
-}
-
-fn event(ctx: &ExecutorContext, kind: &str, mut update: Value) -> Result<Step, A2AError> {
-    (update["taskId"], update["contextId"]) = (json!(ctx.task_id), json!(ctx.context_id));
-    let event = serde_json::from_value::<StreamResponse>(json!({kind: update}));
-    event.map(Step::from).map_err(|error| A2AError::internal(error.to_string()))
 }
 
 /// Takes a SQLite URL and an address, both optional. For Postgres, only the pool and the table's

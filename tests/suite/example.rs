@@ -14,6 +14,8 @@ on_both!(
     it_serves_rest_a_card_and_users_and_stops_cleanly,
     with_resume_a_count_outlives_a_kill_and_a_sigterm,
     it_takes_a_cap_on_runs_and_both_deadlines,
+    it_sleeps_retries_and_waits_across_a_kill,
+    the_planner_gets_each_childs_result_once_wherever_it_is_killed,
 );
 
 fn example(name: &str) -> tokio::process::Command {
@@ -118,6 +120,52 @@ async fn it_takes_a_cap_on_runs_and_both_deadlines(db: &Db) {
         reason(client.wait_for_state(&asking.id, TaskState::Failed).await),
         "input-deadline"
     );
+}
+
+async fn it_sleeps_retries_and_waits_across_a_kill(db: &Db) {
+    let (killed, url) = start(db, &["--resume", "--one-run-per-context"]).await;
+    let client = Client::new(&url, None);
+    assert_eq!(client.send(say("flaky 2")).await.unwrap().chunks(), ["attempt 3"]);
+    let mut ids = Vec::new();
+    for text in ["wait go", "sleep 0.5 and more words"] {
+        let mut request = say(text);
+        request.message.context_id = Some("chat".to_owned());
+        ids.push(client.stream(request, 1).await.0);
+    }
+    eventually("one is blocked", async || {
+        db.rows_in("a2a_jobs WHERE blocked_by IS NOT NULL").await == 1
+    })
+    .await;
+    killed.kill().await;
+
+    db.store().await.signal(&ids[0], "go", &"payload").await.unwrap();
+    let (_server, url) = start(db, &["--resume", "--one-run-per-context"]).await;
+    let slept = Client::new(&url, None).wait_for_state(&ids[1], TaskState::Completed).await;
+    assert_eq!((slept.message_ids().len(), slept.chunks().len()), (1, 0));
+    assert_eq!(Client::new(&url, None).get(&ids[0]).await.unwrap().chunks(), ["payload"]);
+}
+
+async fn the_planner_gets_each_childs_result_once_wherever_it_is_killed(db: &Db) {
+    let plan = |city: &str| Child::run(example("children").args([&db.url, city]), "");
+    // Each city's trip is killed at another point, and the next process finds all that came before.
+    let cities = [0, 10, 30, 300, 1000, 1030, 1100].map(|ms| (ms, format!("city {ms}")));
+    for (ms, city) in &cities {
+        let killed = plan(city);
+        killed.wait_for("Planning").await;
+        pause(*ms).await;
+        killed.kill().await;
+    }
+    for (_, city) in &cities {
+        let (has_succeeded, mut lines) = plan(city).finish().await;
+        lines.retain(|line| !line.starts_with("Planning"));
+        lines.sort();
+        let found = |topic| format!("Found {topic} for {city}");
+        assert_eq!(
+            (has_succeeded, lines),
+            (true, vec!["Completed".to_owned(), found("flights"), found("hotels")])
+        );
+    }
+    assert_eq!(db.rows_in("a2a_tasks").await, 3 * cities.len() as i64);
 }
 
 #[tokio::test(flavor = "multi_thread")]
