@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use a2a_sql_store::{ReplicaStatus, Retention, SqlTaskStore, TaskQuery, WebhookBacklog};
+use a2a_sql_store::{
+    ReplicaStatus, Retention, SleeperStatus, SqlTaskStore, TaskQuery, WebhookBacklog,
+};
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 
@@ -56,6 +58,7 @@ pub async fn status(store: &SqlTaskStore, command: &Status, json: bool) -> Outco
                 oldest(status.queue.runs, status.queue.age_ms)
             ),
         ],
+        ["Sleeping".to_owned(), sleepers(&status.sleepers)],
         ["Webhooks".to_owned(), backlog(&status.webhooks)],
         ["Tasks".to_owned(), total.to_string()],
     ];
@@ -84,6 +87,12 @@ pub async fn status(store: &SqlTaskStore, command: &Status, json: bool) -> Outco
         "expiredLeases": status.expired_leases,
         "replicas": status.replicas,
         "queue": status.queue,
+        "sleepers": {
+            "forTime": status.sleepers.for_time,
+            "forRetry": status.sleepers.for_retry,
+            "forSignal": status.sleepers.for_signal,
+            "nextWake": status.sleepers.next_wake.map(terminal::rfc3339),
+        },
         "webhooks": status.webhooks,
         "tasks": total,
         "tasksByState": by_state.into_iter().map(|(state, n)| (state, n.into())).collect::<Map<_, _>>(),
@@ -115,6 +124,16 @@ fn replica_row(replica: &ReplicaStatus) -> [String; 5] {
     let state = if replica.is_live { "live" } else { "lost" };
     let (running, queued) = (replica.running.to_string(), replica.queued.to_string());
     [replica.name.clone(), terminal::agent(&replica.agent), state.to_owned(), running, queued]
+}
+
+fn sleepers(
+    SleeperStatus { for_time, for_retry, for_signal, next_wake, .. }: &SleeperStatus,
+) -> String {
+    let next = next_wake.map(|time| format!("; the next wakes at {}", terminal::when(time)));
+    format!(
+        "{for_time} for a time, {for_retry} for a retry, {for_signal} for a signal{}",
+        next.unwrap_or_default()
+    )
 }
 
 fn backlog(backlog: &WebhookBacklog) -> String {

@@ -1,12 +1,15 @@
 //! The commands and their flags. Doc comments here are the `--help` text.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use a2a::TaskState;
 use a2a_sql_store::TaskQuery;
-use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
+use chrono::{DateTime, Utc};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
+
+use crate::values::{age, duration, from_now, pair, state, time, when};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -91,7 +94,7 @@ pub enum Command {
 /// Commands that need the database to exist already.
 #[derive(Subcommand)]
 pub enum OnExisting {
-    /// Show the format, tasks by state, agent and owner, size on disk, replicas, the queue and the webhook backlog
+    /// Show the format, tasks by state, agent and owner, size on disk, replicas, the queue, sleeping runs and the webhook backlog
     Status(Status),
     /// List tasks, newest status first
     #[command(after_help = "Examples:
@@ -106,6 +109,16 @@ pub enum OnExisting {
     Conversation(Conversation),
     /// Follow a task until it ends
     Watch(OneTask),
+    /// Start a task, for a server of its agent to run
+    #[command(after_help = "Examples:
+  a2a-store send 'Summarise the week'
+  a2a-store send 'Chase invoice 7' --agent billing --owner ann --in 3d --key invoice-7")]
+    Send(SendTask),
+    /// Send a task a signal, which its run waits for now or later
+    #[command(after_help = "Examples:
+  a2a-store signal task-7 approval '\"yes\"'
+  a2a-store signal task-7 paid '{\"cents\": 1200}' --key payment-31")]
+    Signal(Signal),
     /// Cancel a task or all that match, stop their agents on whichever replicas run them, and tell their webhooks
     #[command(after_help = "Examples:
   a2a-store cancel task-7 --reason 'Asked to stop'
@@ -154,7 +167,10 @@ impl OnExisting {
             Self::Show(task) | Self::Watch(task) | Self::Delete(task) => {
                 task.scope.owner.as_deref()
             }
-            Self::Webhooks(Webhooks { scope, .. }) => scope.owner.as_deref(),
+            Self::Send(SendTask { owner, .. }) => owner.as_deref(),
+            Self::Webhooks(Webhooks { scope, .. }) | Self::Signal(Signal { scope, .. }) => {
+                scope.owner.as_deref()
+            }
             Self::Conversation(Conversation { whose, .. })
             | Self::Erase(Erase { whose, .. })
             | Self::Cancel(Cancel { filters: Filters { whose, .. }, .. })
@@ -263,6 +279,45 @@ pub struct Scope {
 #[derive(clap::Args)]
 pub struct OneTask {
     pub id: String,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+#[derive(clap::Args)]
+pub struct SendTask {
+    /// The text of its message
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub text: String,
+    /// The agent that runs it. Default: the one that was given no name
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+    /// Its owner
+    #[arg(long)]
+    pub owner: Option<String>,
+    /// Its context. Default: a new one
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    pub context: Option<String>,
+    /// Start it at this time: 2026-03-01 (UTC) or 2026-03-01T09:00:00+02:00
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub at: Option<DateTime<Utc>>,
+    /// Start it after this long, such as 90s or 3d
+    #[arg(long = "in", value_name = "AGE", value_parser = from_now, conflicts_with = "at")]
+    pub after: Option<DateTime<Utc>>,
+    /// An idempotency key. If a task was sent with it before, that task is printed and none is started
+    #[arg(long)]
+    pub key: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Signal {
+    pub id: String,
+    pub name: String,
+    /// Its payload. A string needs JSON's quotes inside the shell's
+    #[arg(value_name = "JSON", allow_negative_numbers = true)]
+    pub payload: String,
+    /// An idempotency key. Signals with the same name and key count once
+    #[arg(long)]
+    pub key: Option<String>,
     #[command(flatten)]
     pub scope: Scope,
 }
@@ -405,7 +460,7 @@ pub struct Import {
     #[arg(long)]
     pub without_runs: bool,
     /// Give this owner to the imported tasks that have none
-    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub owner: Option<String>,
     /// Give the imported tasks that have no agent to this one
     #[arg(long, value_name = "NAME")]
@@ -416,57 +471,4 @@ pub struct Import {
     /// That SDK's table of push configs, if it was renamed
     #[arg(long, value_name = "NAME")]
     pub push_configs_table: Option<String>,
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .map_err(|cause| format!("{cause}; write it as 90s, 15min, 2h, 30d or 6months"))
-}
-
-fn age(text: &str) -> Result<Duration, String> {
-    refuse_bare_m(text).and_then(|()| duration(text))
-}
-
-/// An `m` could be minutes or months, unless hours come before it or seconds after it.
-fn refuse_bare_m(text: &str) -> Result<(), String> {
-    let words =
-        |is_in: fn(&char) -> bool| text.split(move |c| !is_in(&c)).filter(|it| !it.is_empty());
-    let units = Vec::from_iter(words(char::is_ascii_alphabetic));
-    let numbers = words(|c| c.is_ascii_digit() || *c == '.');
-    for (at, (unit, number)) in units.iter().zip(numbers).enumerate() {
-        let is_on_a_clock = (at > 0 && units[at - 1].starts_with('h'))
-            || units.get(at + 1).is_some_and(|next| next.starts_with('s'));
-        if *unit == "M" || (*unit == "m" && !is_on_a_clock) {
-            return Err(format!(
-                "{number}{unit} is ambiguous; write {number}min or {number}months"
-            ));
-        }
-    }
-    Ok(())
-}
-
-fn when(text: &str) -> Result<DateTime<Utc>, String> {
-    refuse_bare_m(text)?;
-    let ago =
-        || Utc::now().checked_sub_signed(chrono::Duration::from_std(duration(text).ok()?).ok()?);
-    let zoned = || DateTime::parse_from_rfc3339(text).ok().map(|time| time.to_utc());
-    let unzoned = || humantime::parse_rfc3339_weak(text).ok().map(SystemTime::into);
-    let day = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc());
-    let time = ago().or_else(zoned).or_else(unzoned).or_else(day);
-    time.ok_or_else(|| "write it as 2h, 2026-03-01 or 2026-03-01T09:00:00Z".to_owned())
-}
-
-fn state(text: &str) -> Result<TaskState, String> {
-    let name = text.to_uppercase().replace('-', "_").replace("CANCELLED", "CANCELED");
-    let name = format!("TASK_STATE_{}", name.trim_start_matches("TASK_STATE_"));
-    serde_json::from_value(name.into()).map_err(|_| {
-        "the states are submitted, working, input-required, auth-required, completed, failed, \
-         canceled, rejected and unspecified"
-            .to_owned()
-    })
-}
-
-fn pair(text: &str) -> Result<(String, String), String> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
 }

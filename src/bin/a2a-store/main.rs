@@ -10,9 +10,11 @@ mod failure;
 mod files;
 mod import;
 mod list;
+mod send;
 mod show;
 mod tasks;
 mod terminal;
+mod values;
 mod warnings;
 mod webhooks;
 
@@ -64,6 +66,8 @@ async fn run(Args { global, command }: Args) -> Outcome {
             Show(task) => show::show(&store, &task.id, json).await,
             Conversation(command) => show::context(&store, &command, json).await,
             Watch(task) => tasks::watch(&store, &task.id, json).await,
+            Send(task) => send::task(&store, &task, json).await,
+            Signal(signal) => send::signal(&store, &signal, json).await,
             Cancel(cancel) => cancel::cancel(&global, &store, &cancel).await,
             Delete(task) => tasks::delete(&store, &task.id, json).await,
             Assign(assign) => tasks::assign(&store, &assign, json).await,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use a2a::TaskPushNotificationConfig;
-use a2a_sql_store::{Error, RunStatus, SqlTaskStore, TaskRecord, TimelineEntry};
+use a2a_sql_store::{Error, RunStatus, SqlTaskStore, TaskRecord, TimelineEntry, Wait};
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
@@ -11,7 +11,7 @@ use time::OffsetDateTime;
 use crate::args::Conversation;
 use crate::conversation;
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{self, bold, print, print_json, safe, warn};
+use crate::terminal::{self, bold, print, print_json, safe, warn, when};
 
 const MASK: &str = "********";
 const BAR_CHARS: f64 = 20.0;
@@ -55,8 +55,9 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
             "timeline": timeline_json(&timeline),
         }));
     }
-    let when = |time: OffsetDateTime| {
-        format!("{} ({})", terminal::rfc3339(time.truncate_to_second()), terminal::ago(time))
+    let retried_after = match run.as_ref().and_then(|run| run.wait.clone()) {
+        Some(Wait::Retry(error)) => Some(error),
+        _ => None,
     };
     let facts = [
         ("Task", Some(stored.task.id.clone())),
@@ -75,7 +76,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         ),
         ("Deadline", run.as_ref().and_then(|run| run.deadline).map(when)),
         ("Owed", (webhooks_owed > 0).then(|| terminal::counted(webhooks_owed, "webhook"))),
-        ("Error", last_error),
+        ("Error", last_error.or(retried_after)),
         ("Metadata", stored.task.metadata.as_ref().map(|metadata| json!(metadata).to_string())),
     ];
     let webhooks =
@@ -121,12 +122,30 @@ pub async fn context(store: &SqlTaskStore, command: &Conversation, json: bool) -
     Ok(())
 }
 
-/// Such as "running on web-1, attempt 2".
+/// Such as "running on web-1, attempt 2" or "sleeping for retry 3 until 2026-03-01T09:00:00Z (in 4s)".
 pub fn run_text(run: &RunStatus) -> String {
-    let place = run.replica.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
-    let attempt =
-        if run.attempt > 1 { format!(", attempt {}", run.attempt) } else { String::new() };
-    format!("{}{place}{attempt}", json!(run.state).as_str().unwrap_or_default())
+    let place = run.replica.as_ref().map(|name| format!(" on {name}"));
+    let wait = match &run.wait {
+        Some(Wait::Retry(_)) => Some(format!(" for retry {}", run.retries)),
+        Some(Wait::Signal(name)) => Some(format!(" for the signal {name}")),
+        Some(Wait::Context) => Some(" behind its context's runs".to_owned()),
+        Some(Wait::Owner) => Some(" behind its owner's runs".to_owned()),
+        _ => None,
+    };
+    let until = run.wakes_at.map(|time| format!(" until {}", when(time)));
+    let attempt = (run.attempt > 1).then(|| format!(", attempt {}", run.attempt));
+    let state = json!(run.state).as_str().map(String::from);
+    [state, place, wait, until, attempt].into_iter().flatten().collect()
+}
+
+fn wait_json(wait: &Wait) -> Value {
+    match wait {
+        Wait::Retry(error) => json!({"for": "retry", "error": error}),
+        Wait::Signal(name) => json!({"for": "signal", "name": name}),
+        Wait::Context => json!({"for": "context"}),
+        Wait::Owner => json!({"for": "owner"}),
+        _ => json!({"for": "time"}),
+    }
 }
 
 pub fn run_json(run: &RunStatus) -> Value {
@@ -135,6 +154,9 @@ pub fn run_json(run: &RunStatus) -> Value {
         "agent": run.agent,
         "replica": run.replica,
         "attempt": run.attempt,
+        "retries": run.retries,
+        "wait": run.wait.as_ref().map(wait_json),
+        "wakesAt": run.wakes_at.map(terminal::rfc3339),
         "acceptedAt": run.accepted_at.map(terminal::rfc3339),
         "leaseExpiresAt": terminal::rfc3339(run.lease_expires_at),
         "deadline": run.deadline.map(terminal::rfc3339),

@@ -126,6 +126,11 @@ pub fn rfc3339(time: OffsetDateTime) -> String {
     time.format(&Rfc3339).unwrap_or_default()
 }
 
+/// Such as "2026-03-01T09:00:00Z (in 4s)".
+pub fn when(time: OffsetDateTime) -> String {
+    format!("{} ({})", rfc3339(time.truncate_to_second()), ago(time))
+}
+
 pub fn ago(time: OffsetDateTime) -> String {
     let age = OffsetDateTime::now_utc() - time;
     let span = match age.whole_seconds().abs() {

@@ -6,6 +6,7 @@ mod inspecting;
 mod safeguards;
 mod tasks;
 mod transfer;
+mod waiting;
 mod webhooks;
 
 use std::process::Stdio;
