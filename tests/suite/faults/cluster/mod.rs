@@ -7,6 +7,7 @@
 //! receivers           webhooks that write down what they hear
 //! evidence, checker   what was told, done and stored, and the promises that it must keep
 //! reader              a client's or a webhook's text, held against the stored task
+//! waiters             a second agent that sleeps, retries and waits for signals, and its own check
 //! random_faults       tests: seeded faults under the workload, without resuming
 //! resuming            tests: all kinds of fault in one run, and failovers, which must fail no turn
 //! healthy_runs        tests: trouble with the database that must fail no run
@@ -28,6 +29,7 @@ mod receivers;
 mod resuming;
 mod sabotage;
 mod server;
+mod waiters;
 mod workload;
 
 use std::sync::Arc;

@@ -7,6 +7,7 @@ use rand::prelude::*;
 use super::agent::{Script, is_booked};
 use super::checker::repeats;
 use super::server::Order;
+use super::waiters::Senders;
 use super::{Cluster, REPLICAS, Replica, Server};
 use crate::support::proxy::{Mishap, Proxy};
 use crate::support::standby::Replicated;
@@ -74,8 +75,10 @@ async fn own_server_rows_and_chunks_agree_after_a_failover_that_loses_both() {
 /// waits for the last one's turns to be resumed.
 async fn storm(url: &str, postgres: Option<(&OwnServer, &Proxy)>) {
     // The cap is low enough for messages to be queued whenever a replica is away.
-    let server = Server { resumes: true, max_runs: Some(4), ..Server::for_users(url) };
+    let server =
+        Server { resumes: true, max_runs: Some(4), has_waiters: true, ..Server::for_users(url) };
     let mut cluster = Cluster::start(server).await.with_users();
+    let senders = Senders::start(&cluster.store, &mut cluster.random);
     let (mut kills, mut restarts, mut pauses, mut outages, mut cuts) = (0, 0, 0, 0, 0);
     let (mut locks, mut blocks, mut full_disks) = (0, 0, 0);
     for n in 1..=setting("FAULTS", 6) {
@@ -125,10 +128,11 @@ async fn storm(url: &str, postgres: Option<(&OwnServer, &Proxy)>) {
             _ => {}
         }
     }
+    let waits = senders.finish(&cluster.db).await;
     let faults = format!(
         "{kills} kills, {restarts} rolling restarts, {pauses} pauses past the lease, \
          {outages} outages, {cuts} cut connections, {locks} locks held by hand, \
-         {blocks} blocked replicas and {full_disks} full disks"
+         {blocks} blocked replicas and {full_disks} full disks; {waits}"
     );
     let evidence = cluster.finish_and_report(&faults).await;
     assert!(repeats(&evidence.begun).count() > 0, "no turn was resumed");

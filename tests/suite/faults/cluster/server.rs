@@ -17,6 +17,7 @@ use tracing_subscriber::EnvFilter;
 
 use super::agent::Agent;
 use super::bookings::Bookings;
+use super::waiters;
 use crate::support::child::{Orders, report};
 use crate::support::{PATIENCE, wire};
 
@@ -34,6 +35,7 @@ pub struct Server {
     /// Whether turns are resumed, and the agent writes the application's table.
     pub resumes: bool,
     pub max_runs: Option<usize>,
+    pub has_waiters: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -65,6 +67,7 @@ impl Server {
             deduplicates: false,
             resumes: false,
             max_runs: None,
+            has_waiters: false,
         }
     }
 
@@ -81,9 +84,11 @@ impl Server {
         let (store, use_up) = self.open().await;
         let (finish, must_finish) = watch::channel(false);
         let bookings = self.resumes.then(|| Bookings::at(&self.url));
+        let lease = Duration::from_millis(self.lease_ms);
+        let waiter = self.has_waiters.then(|| waiters::handler(store.clone(), lease));
         let mut handler = ReplicaHandler::durable_builder(Agent { must_finish, bookings }, store)
             .resume(self.resumes.then(|| ResumeOptions::new().max_attempts(u32::MAX)))
-            .lease(Duration::from_millis(self.lease_ms));
+            .lease(lease);
         if self.has_webhooks {
             let to_loopback = HttpPushSenderConfig { validate_urls: false, ..Default::default() };
             handler = handler.push_notifications(to_loopback);
@@ -110,7 +115,8 @@ impl Server {
                     join_all((0..2 * threads).map(|_| tokio::spawn(block()))).await;
                 }
                 Order::ShutDown { drain_ms } => {
-                    handler.shutdown(Duration::from_millis(drain_ms)).await
+                    let handlers = waiter.iter().chain([&*handler]);
+                    join_all(handlers.map(|it| it.shutdown(Duration::from_millis(drain_ms)))).await;
                 }
             }
             report("done");
