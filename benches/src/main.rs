@@ -39,6 +39,10 @@ struct Args {
     /// Runs one bulk job, so that its memory can be measured alone
     #[arg(long, hide = true, num_args = 1..)]
     job: Vec<String>,
+    /// Fills this database with sleeping runs, so that their memory can be measured alone
+    #[cfg(feature = "waits")]
+    #[arg(long, hide = true, value_name = "URL")]
+    sleepers: Option<String>,
     /// Compares this program with the same one built on another commit's library
     #[arg(long, hide = true)]
     baseline_program: Option<PathBuf>,
@@ -59,14 +63,21 @@ enum Section {
     Webhooks,
     Backlog,
     Resuming,
+    #[cfg(feature = "waits")]
+    Waits,
     Million,
     Churn,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Args { mut sections, database, rounds, work, turn, job, baseline_program, alone } =
-        Args::parse();
+    let args = Args::parse();
+    #[cfg(feature = "waits")]
+    if let Some(url) = &args.sleepers {
+        return runs::waits::fill_with_sleepers(url).await;
+    }
+    let Args { mut sections, database, rounds, work, turn, job, baseline_program, alone, .. } =
+        args;
     if !job.is_empty() {
         return bulk::job(&job).await;
     }
@@ -97,7 +108,7 @@ async fn main() -> Result<()> {
     for kind in kinds {
         if let Some(program) = &baseline_program {
             commits::heading(kind);
-            for &section in &sections {
+            for &section in sections.iter().filter(|it| commits::name(**it) != "waits") {
                 commits::compare(program, section, kind, rounds).await?;
             }
             continue;
@@ -117,6 +128,8 @@ async fn main() -> Result<()> {
                 Section::Webhooks => runs::webhooks::streams(kind, rounds).await?,
                 Section::Backlog => runs::webhooks::backlog(kind).await?,
                 Section::Resuming => runs::resuming::all(kind, rounds).await?,
+                #[cfg(feature = "waits")]
+                Section::Waits => runs::waits::all(kind, rounds).await?,
                 Section::Million => bulk::million(kind, rounds).await?,
                 Section::Churn => bulk::churn(kind).await?,
             }

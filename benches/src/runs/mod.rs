@@ -3,6 +3,8 @@
 mod agent;
 pub mod resuming;
 mod server;
+#[cfg(feature = "waits")]
+pub mod waits;
 pub mod webhooks;
 mod work;
 
