@@ -115,6 +115,7 @@ ALTER TABLE a2a_jobs
     ADD round               bigint,
     ADD place               bigint,
     ADD blocked_by          text COLLATE "C",
+    ADD is_new_message      boolean NOT NULL DEFAULT false,
     ADD holds_context       boolean NOT NULL DEFAULT false,
     ADD seat                bigint,
     ADD retries             bigint NOT NULL DEFAULT 0,
@@ -165,8 +166,11 @@ ALTER TABLE a2a_jobs
 -- Each index of the queue has a predicate of its own, so that no query is given another's.
 CREATE INDEX a2a_jobs_queued
     ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
-CREATE INDEX a2a_jobs_by_owner ON a2a_jobs (agent, owner, round) WHERE round IS NOT NULL;
+CREATE INDEX a2a_jobs_by_owner
+    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), round) WHERE round IS NOT NULL;
 CREATE INDEX a2a_jobs_by_context ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
+CREATE INDEX a2a_jobs_new_messages
+    ON a2a_jobs (agent, coalesce(replica_id, 0), owner) WHERE is_new_message;
 CREATE INDEX a2a_jobs_blocked ON a2a_jobs (agent, blocked_by, place) WHERE blocked_by IS NOT NULL;
 CREATE UNIQUE INDEX a2a_one_run_per_context ON a2a_jobs (agent, owner, context_id) WHERE holds_context;
 CREATE UNIQUE INDEX a2a_one_run_per_seat ON a2a_jobs (agent, owner, seat) WHERE seat IS NOT NULL;
@@ -366,19 +370,24 @@ BEGIN
             UPDATE a2a_outbox SET agent = side ->> 'agent' WHERE task_id = task;
         END IF;
 
-        IF side ? 'restored' THEN
-            DELETE FROM a2a_signals WHERE task_id = task;
-            INSERT INTO a2a_signals SELECT task, position, name, key, write_id, payload
-            FROM jsonb_populate_recordset(NULL::a2a_signals, side #> '{restored,signals}');
-        END IF;
         -- The signal that a job names is the one that its agent was shown.
         IF side #>> '{signal,edit}' = 'consume' THEN
             UPDATE a2a_signals SET payload = NULL WHERE task_id = task AND position = (
                 SELECT position FROM a2a_signals WHERE task_id = task AND payload IS NOT NULL
                     AND name = (SELECT signal FROM a2a_jobs WHERE task_id = task)
                 ORDER BY name, position LIMIT 1);
+        ELSIF side #>> '{signal,edit}' = 'replace' THEN
+            DELETE FROM a2a_signals WHERE task_id = task;
+            INSERT INTO a2a_signals SELECT task, position, name, key, write_id, payload
+            FROM jsonb_populate_recordset(NULL::a2a_signals, side #> '{signal,rows}');
         ELSIF side ? 'signal' THEN
             edit := side -> 'signal';
+            -- A wait whose time limit has passed has timed out, even if no replica has seen that yet.
+            UPDATE a2a_jobs r SET signal = NULL
+            WHERE task_id = task AND state || '' = 'sleeping' AND run_at_ms < now_ms AND (
+                SELECT position FROM a2a_signals
+                WHERE task_id = task AND name = r.signal AND payload IS NOT NULL
+                ORDER BY name, position LIMIT 1) IS NULL;
             INSERT INTO a2a_signals VALUES (task, (edit -> 'position')::bigint, edit ->> 'name',
                 edit ->> 'key', (edit -> 'write_id')::bigint, edit ->> 'payload');
             DELETE FROM a2a_signals
@@ -411,7 +420,8 @@ BEGIN
             IF edit ->> 'edit' = 'put' AND job.state = 'queued' THEN
                 job.round := coalesce(
                     (SELECT (round | 1) + 1 FROM a2a_jobs
-                        WHERE agent = job.agent AND owner = job.owner AND round >= 0
+                        WHERE agent = job.agent AND owner = job.owner
+                            AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0) AND round >= 0
                         ORDER BY round DESC LIMIT 1),
                     (SELECT (round + 1) | 1 FROM a2a_jobs
                         WHERE agent = job.agent AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0)
@@ -427,20 +437,20 @@ BEGIN
                 attempt, crashes, has_asked, deadline_ms, checkpoint_version, cancel, key_id,
                 headers, prior, checkpoint, checkpoint_task, request, agent_type, run_at_ms, owner,
                 context_id, round, place, holds_context, seat, retries, signal, last_error,
-                previous_checkpoint)
+                previous_checkpoint, is_new_message)
             VALUES (task, job.agent, job.state, job.replica_id, job.accepted_at,
                 job.accepted_version, job.attempt, job.crashes, job.has_asked, job.deadline_ms,
                 job.checkpoint_version, job.cancel, job.key_id, job.headers, job.prior,
                 job.checkpoint, job.checkpoint_task, job.request, job.agent_type, job.run_at_ms, job.owner,
                 job.context_id, job.round, job.place, job.holds_context, job.seat, job.retries,
-                job.signal, job.last_error, job.previous_checkpoint);
+                job.signal, job.last_error, job.previous_checkpoint, job.is_new_message);
         WHEN 'update' THEN
             UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id, agent_type = job.agent_type,
                 attempt = job.attempt, crashes = job.crashes, has_asked = job.has_asked,
                 deadline_ms = coalesce(deadline_ms, job.deadline_ms),
                 run_at_ms = job.run_at_ms, round = job.round, place = job.place, blocked_by = NULL,
                 holds_context = job.holds_context, seat = job.seat, retries = job.retries,
-                signal = job.signal, last_error = job.last_error,
+                signal = job.signal, last_error = job.last_error, is_new_message = false,
                 refused_since_ms = CASE WHEN edit ->> 'refused_for_ms' IS NOT NULL
                     THEN coalesce(refused_since_ms, now_ms) END,
                 checkpoint_version = CASE WHEN (edit -> 'is_resumable')::boolean
@@ -456,7 +466,7 @@ BEGIN
                 has_asked = false, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL,
                 headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL,
                 round = NULL, place = NULL, blocked_by = NULL, holds_context = false, seat = NULL,
-                signal = NULL, last_error = NULL
+                signal = NULL, last_error = NULL, is_new_message = false
             WHERE task_id = task;
         WHEN 'delete' THEN
             DELETE FROM a2a_jobs WHERE task_id = task;

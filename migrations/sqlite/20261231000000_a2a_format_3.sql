@@ -36,6 +36,7 @@ CREATE TABLE IF NOT EXISTS a2a_jobs (
     round               INTEGER,
     place               INTEGER,
     blocked_by          TEXT,
+    is_new_message      INTEGER NOT NULL DEFAULT 0,
     holds_context       INTEGER NOT NULL DEFAULT 0,
     seat                INTEGER,
     signal              TEXT,
@@ -67,9 +68,12 @@ CREATE TABLE IF NOT EXISTS a2a_jobs (
 -- Each index of the queue has a predicate of its own, so that no query is given another's.
 CREATE INDEX IF NOT EXISTS a2a_jobs_queued
     ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
-CREATE INDEX IF NOT EXISTS a2a_jobs_by_owner ON a2a_jobs (agent, owner, round) WHERE round IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_by_owner
+    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), round) WHERE round IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_jobs_by_context
     ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
+CREATE INDEX IF NOT EXISTS a2a_jobs_new_messages
+    ON a2a_jobs (agent, coalesce(replica_id, 0), owner) WHERE is_new_message;
 CREATE INDEX IF NOT EXISTS a2a_jobs_blocked ON a2a_jobs (agent, blocked_by, place) WHERE blocked_by IS NOT NULL;
 CREATE UNIQUE INDEX IF NOT EXISTS a2a_one_run_per_context
     ON a2a_jobs (agent, owner, context_id) WHERE holds_context;

@@ -75,8 +75,8 @@ pub(crate) struct Feed {
     has_news: Notify,
     /// Made when the first outbox listens.
     alerts: OnceLock<broadcast::Sender<DeliveryAlert>>,
-    /// Changes when code in this process has submitted a task or sent a signal, so that a handler beside
-    /// it need not wait for its next search.
+    /// Changes when code in this process has submitted a task, sent a signal or begun a wait, so that a
+    /// handler beside it need not wait for its next search.
     pub new_work: watch::Sender<()>,
     following: Once,
     notifying: Once,

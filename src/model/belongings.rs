@@ -6,7 +6,7 @@ use super::mutation::{Related, RestoredRows};
 use super::receipt::ReceiptRow;
 use super::row::TaskRow;
 use super::run::{JobState, NO_REPLICA, RunEdit, RunRow, WholeJob};
-use super::signal::SignalRow;
+use super::signal::{SignalEdit, SignalRow};
 use super::timeline::TimelineRow;
 use crate::error::{Error, Result};
 
@@ -57,11 +57,15 @@ impl Belongings {
         if self.job.is_some() || !self.deliveries.is_empty() {
             row.events_from = Some(row.version + 1);
         }
-        if !self.deliveries.is_empty() || !self.receipts.is_empty() || !self.signals.is_empty() {
+        if !self.deliveries.is_empty() || !self.receipts.is_empty() {
             let deliveries =
                 self.deliveries.iter().map(|it| it.restored(row, now / 1_000_000)).collect();
-            let (receipts, signals) = (self.receipts.clone(), self.signals.clone());
-            related.restored = Some(Box::new(RestoredRows { deliveries, receipts, signals }));
+            related.restored =
+                Some(Box::new(RestoredRows { deliveries, receipts: self.receipts.clone() }));
+        }
+        // A run must find the signals that its own checkpoint knew, and no others.
+        if !self.signals.is_empty() || !is_new && self.job.is_some() {
+            related.signal = Some(SignalEdit::Replace { rows: self.signals.clone() });
         }
         if self.last_error.is_some() {
             related.last_error = Some(self.last_error.clone());

@@ -129,8 +129,6 @@ impl LineLimits {
     pub fn may_leave(self, line: Line, found: &Standing) -> usize {
         match (line, self.max_runs_per_owner) {
             (Line::Context, _) if self.one_run_per_context => usize::from(!found.is_context_taken),
-            // A run that has a round would start before those that leave now, even if it came later.
-            (Line::Owner, Some(_)) if found.has_owner_a_round => 0,
             (Line::Owner, Some(seats)) => {
                 seats.saturating_sub(found.taken_seats.len()).min(MOST_UNBLOCKED)
             }
@@ -172,12 +170,11 @@ mod tests {
     #[test]
     fn as_many_leave_a_line_as_can_start() {
         let taken = Standing { is_context_taken: true, ..seated(&[]) };
-        let queued = Standing { has_owner_a_round: true, ..seated(&[]) };
         let table = [
             (BOTH, Line::Context, seated(&[]), 1),
             (BOTH, Line::Context, taken.clone(), 0),
             (BOTH, Line::Owner, seated(&[1]), 2),
-            (BOTH, Line::Owner, queued, 0),
+            (BOTH, Line::Owner, seated(&[0, 1, 2]), 0),
             (LineLimits::default(), Line::Context, taken, MOST_UNBLOCKED),
         ];
         for (case, (limits, line, found, expected)) in table.into_iter().enumerate() {

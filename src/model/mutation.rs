@@ -69,12 +69,12 @@ pub(crate) struct Related {
 impl Related {
     /// The bytes of its large parts.
     fn len(&self) -> usize {
-        let added = match &self.signal {
-            Some(SignalEdit::Add { row, .. }) => Some(row),
-            _ => None,
+        let signals = match &self.signal {
+            Some(SignalEdit::Add { row, .. }) => row.len(),
+            Some(SignalEdit::Replace { rows }) => rows.iter().map(SignalRow::len).sum(),
+            Some(SignalEdit::Consume) | None => 0,
         };
-        let signals = self.restored.iter().flat_map(|it| &it.signals).chain(added);
-        self.run.as_ref().map_or(0, RunEdit::len) + signals.map(SignalRow::len).sum::<usize>()
+        self.run.as_ref().map_or(0, RunEdit::len) + signals
     }
 }
 
@@ -83,7 +83,6 @@ impl Related {
 pub(crate) struct RestoredRows {
     pub deliveries: Vec<DeliveryRow>,
     pub receipts: Vec<ReceiptRow>,
-    pub signals: Vec<SignalRow>,
 }
 
 impl Mutation {

@@ -55,6 +55,8 @@ pub(crate) enum SignalEdit {
     },
     /// Consumes the first signal with the name that the job has before this write, if it has one.
     Consume,
+    /// An import's signals take the place of all that the task has.
+    Replace { rows: Vec<SignalRow> },
 }
 
 pub(crate) fn check_signal_name(name: &str) -> Result<()> {

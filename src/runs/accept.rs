@@ -236,7 +236,7 @@ impl Acceptor {
             message: turn.request.message.clone(),
             new_context: turn.new_context.clone(),
             run: match place.must_wait() {
-                true => queued,
+                true => RunRow { is_new_message: true, ..queued },
                 false => {
                     place.admission.granted_to(queued.started(identity.id, self.kit.rules.run_for))
                 }

@@ -155,8 +155,11 @@ impl RunContext {
             StepKind::Checkpoint(state)
             | StepKind::Commit(_, state)
             | StepKind::Sleep { state, .. } => {
-                (memory.checkpoint, memory.signal) = (state.as_deref().ok().map(Arc::from), None);
-                memory.retries = 0;
+                let state = state.as_deref().ok().map(Arc::from);
+                if state != memory.checkpoint || step.wait().is_some() {
+                    memory.retries = 0;
+                }
+                (memory.checkpoint, memory.signal) = (state, None);
             }
             StepKind::Retry { .. } => memory.retries += 1,
             StepKind::Event(_) | StepKind::OwnEvent(_) => {}

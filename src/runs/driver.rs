@@ -31,6 +31,7 @@ use super::sharing::{GrantRequest, Sharing};
 use super::step::{Step, StepKind};
 use super::transaction::TransactionOpener;
 use super::turn_draft::{AfterStep, StepError, TurnDraft, TurnRules};
+use crate::db::Backoff;
 use crate::engine::feed::Watcher;
 use crate::engine::metrics::{self, RunGauge};
 use crate::model::reason::{Reason, Trouble};
@@ -170,10 +171,15 @@ impl RunDriver {
 
     async fn run(mut self: Box<Self>, watcher: Watcher) {
         let (Ok(mut exit) | Err(mut exit)) = self.drive(watcher).await;
+        let waits = matches!(exit, Exit::Retry(_)) || self.turn.run().state == JobState::Sleeping;
         if let Exit::Retry(run) = &exit {
             exit = Box::pin(self.rewind_to_retry(run))
                 .await
                 .map_or_else(Exit::from, |()| Exit::Finished);
+        }
+        if waits {
+            // Its wait may be short, or its signal there already.
+            self.kit.committer.store.shared.feed.new_work.send_replace(());
         }
         let (task_id, lines) = (self.lease.task_id.clone(), self.kit.lines.clone());
         let left = lines.keys_of(&self.stored);
@@ -331,10 +337,10 @@ impl RunDriver {
                 self.steps = stream::empty().boxed();
             }
             self.place = QueuePlace::default();
-        } else if transaction.is_some() {
-            // A commit with the application's SQL moves the lease to a new token. If a failover loses
-            // that commit, the run then loses its lease too. Otherwise it would write its events
-            // again from memory, without the SQL that belongs with them.
+        } else if transaction.is_some() || self.turn.is_consuming_signal() {
+            // A commit that has the application's SQL, or consumes a signal, moves the lease to a new
+            // token. If a failover loses that commit, the run then loses its lease too. Otherwise it
+            // would write its events again from memory, without what belongs with them.
             let lease = self.kit.leases.reserve(&self.lease.task_id);
             self.turn.move_lease(lease.token);
             self.next_lease = Some(lease);
@@ -358,6 +364,8 @@ impl RunDriver {
                     task_id = row.id,
                     "the database lost commits of a run; writing them back"
                 );
+                // Nothing was written, so the lease has not moved.
+                self.next_lease = None;
                 self.turn.overwrite(&row);
                 row
             }
@@ -399,7 +407,17 @@ impl RunDriver {
         let (task_id, committer) = (&self.lease.task_id, &self.kit.committer);
         let error = run.last_error.as_deref();
         tracing::warn!(task_id, error, retries = run.retries, "a run will be tried again");
-        SavedRun::read(committer, task_id, self.lease.token).await?.rewind(committer, run).await
+        let mut backoff = Backoff::default();
+        // An outage must not turn the retry into a crash, which would skip its delay.
+        loop {
+            let saved = SavedRun::read(committer, task_id, self.lease.token);
+            match async { saved.await?.rewind(committer, run).await }.await {
+                Err(error) if error.is_transient() && !committer.stopping.is_cancelled() => {
+                    sleep_until(backoff.next()).await;
+                }
+                done => return done,
+            }
+        }
     }
 
     /// Does what is left after the loop.

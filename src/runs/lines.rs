@@ -123,14 +123,18 @@ impl Lines {
             let found = self.holdings.lock().added_to(found, first);
             match self.limits.may_leave(Line::of_key(key), &found) {
                 0 => {}
-                runs => moving.push((key, runs)),
+                runs => moving.push((key, first, runs, found.has_owner_a_round)),
             }
         }
         if moving.is_empty() {
             return Ok(0);
         }
         let (mut transaction, mut unblocked) = (self.db.transaction().await?, 0);
-        for (key, runs) in moving {
+        for (key, first, runs, has_owner_a_round) in moving {
+            // Runs that came later and still have a round would otherwise start before those that leave.
+            if has_owner_a_round && Line::of_key(key) == Line::Owner {
+                lines::block(&mut transaction, &self.agent, first, Line::Owner).await?;
+            }
             unblocked += lines::unblock(&mut transaction, &self.agent, key, runs).await?;
         }
         transaction.commit().await.map(|()| unblocked)

@@ -28,7 +28,7 @@
 //!   recovery     requeues, closes or fails a turn that no run will finish
 //!
 //! What those use
-//!   clearance, identity, leases, peers, queue, request, shutdown
+//!   clearance, identity, leases, peers, queue, recent_counts, request, shutdown
 //!
 //! chores/        the background loops
 //! service        puts it all together, for the handler
@@ -50,6 +50,7 @@ mod lines;
 mod options;
 mod peers;
 mod queue;
+mod recent_counts;
 mod recovery;
 mod request;
 mod resume;

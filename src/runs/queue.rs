@@ -10,10 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use super::identity::Identity;
 use super::lines::Admission;
 use super::options::RunOptions;
+use super::recent_counts::RecentCounts;
 use crate::db::queries::queue::{self, QueueKey};
 use crate::{Result, SqlTaskStore};
 
@@ -27,6 +29,7 @@ pub(super) struct RunQueue {
     max_queued_total: usize,
     /// By owner, the tasks that are about to be queued, and that the database cannot count yet.
     entering: Mutex<HashMap<String, HashSet<String>>>,
+    recent_counts: Mutex<RecentCounts>,
     /// Zero while no run is known to be queued. It rises with each run that this replica queues, so
     /// that a search which began before that does not set it back to zero.
     generation: AtomicU64,
@@ -59,6 +62,7 @@ impl RunQueue {
             max_queued: options.max_queued,
             max_queued_total: options.max_queued_in_all(),
             entering: Mutex::default(),
+            recent_counts: Mutex::default(),
             generation: AtomicU64::new(0),
             may_claim: Arc::default(),
         })
@@ -115,8 +119,12 @@ impl RunQueue {
         (entering.values().map(HashSet::len).sum(), entering.get(owner).map_or(0, HashSet::len))
     }
 
-    /// Counts the whole queue, or one owner's part of it, with the messages that are entering.
+    /// Counts all queued messages, or one owner's, with those that are entering.
     async fn is_longer_than(&self, limit: usize, owner: Option<&str>) -> Result<bool> {
+        if let Some(length) = self.recent_counts.lock().with_one_more(owner, limit, Instant::now())
+        {
+            return Ok(length > limit);
+        }
         let entering = {
             let entering = self.entering.lock();
             let counted = entering.iter().filter(|(whose, _)| owner.is_none_or(|it| it == *whose));
@@ -125,8 +133,10 @@ impl RunQueue {
         let Some(left) = limit.checked_sub(entering.len()) else {
             return Ok(true);
         };
-        Ok(queue::count(self.store.db(), self.key(), owner, &entering, left as i64 + 1).await?
-            > left as u64)
+        let queued =
+            queue::count_messages(self.store.db(), self.key(), owner, &entering, left + 1).await?;
+        self.recent_counts.lock().note(owner, entering.len() + queued, Instant::now());
+        Ok(queued > left)
     }
 
     /// A place in the queue, however full that is.

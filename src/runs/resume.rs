@@ -10,6 +10,7 @@ use super::context::RunMemory;
 use super::driver::{DriverKit, RunStart};
 use super::request::{SendRequest, shown_at_start};
 use super::rewind::SavedRun;
+use super::tied::TiedRuns;
 use crate::db::Backoff;
 use crate::model::fate::Blame;
 use crate::model::reason::Reason;
@@ -17,6 +18,7 @@ use crate::{Error, Result};
 
 pub(super) struct Resumer {
     pub kit: Arc<DriverKit>,
+    pub tied: Arc<TiedRuns>,
     pub blame: Blame,
 }
 
@@ -27,6 +29,15 @@ impl Resumer {
         if let Some(progress) = claim.unsettled.take() {
             match committer.commit_or_lose(&claim.stored, progress).await {
                 Err(Error::Conflict { .. }) => return Ok(None),
+                // Another replica has taken its context or its seat meanwhile, so it is still queued.
+                Err(error) if error.is_duplicate_key() => {
+                    if let Some((info, Some(failure))) = claim.kept {
+                        let token = claim.lease.token;
+                        let taken = self.tied.add(claim.lease, info, failure);
+                        self.tied.watch(claim.stored, token, claim.watcher, taken);
+                    }
+                    return Ok(None);
+                }
                 stored => claim.stored = stored?,
             }
         }

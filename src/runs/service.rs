@@ -171,13 +171,14 @@ impl Runs {
                 suspects: Arc::new(Semaphore::new(1)),
                 draining: draining.clone(),
             }),
-            resumer: Arc::new(Resumer { kit: kit.clone(), blame }),
+            resumer: Arc::new(Resumer { kit: kit.clone(), tied: tied.clone(), blame }),
             unblocker: Unblocker::new(
                 store.db().clone(),
                 identity.agent_name.clone(),
                 kit.lines.clone(),
             ),
             has_tied_runs,
+            last_served: None,
             share: (options.resume.is_some() && options.max_runs.is_none())
                 .then(|| Share::new(Instant::now())),
         };

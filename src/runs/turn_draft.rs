@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use a2a::{Role, StreamResponse, Task, TaskState, TaskStatus};
+use a2a::{A2AError, Role, StreamResponse, Task, TaskState, TaskStatus};
 use tokio::time::Instant;
 
 use super::failure::RunError;
@@ -276,7 +276,12 @@ impl TurnDraft {
         };
         if is_interrupted(&self.draft.task().status.state) {
             let why = "the agent cannot wait or retry after it has asked; end the turn, or emit WORKING first";
-            return Err(refused(Error::Invalid(why.to_owned())));
+            let text = error.map_or(why.to_owned(), |error| format!("{why} ({error})"));
+            let for_sender = A2AError::internal(why);
+            return Err(StepError::Refused(RunError {
+                trouble: Trouble::new(Reason::AgentError, &text),
+                for_sender,
+            }));
         }
         Ok(policy)
     }
@@ -394,6 +399,11 @@ impl TurnDraft {
         self.written_has_asked = None;
     }
 
+    /// Whether the next commit consumes the signal that the agent was shown.
+    pub fn is_consuming_signal(&self) -> bool {
+        self.has_signal && (self.checkpoint.is_some() || !self.is_open())
+    }
+
     pub fn needs_commit(&self) -> bool {
         let has_run_changed =
             self.checkpoint.is_some() || self.written_has_asked != Some(self.run.has_asked);
@@ -414,7 +424,7 @@ impl TurnDraft {
             checkpoint: Some(state),
         });
         self.is_checkpoint_in_flight = checkpoint.is_some();
-        let consumes_signal = self.has_signal && (checkpoint.is_some() || !is_open);
+        let consumes_signal = self.is_consuming_signal();
         let cause = match &self.run {
             RunRow { state: JobState::Sleeping, signal: Some(_), .. } => Some(Cause::WaitForSignal),
             RunRow { state: JobState::Sleeping, .. } => Some(Cause::Sleep),
@@ -460,7 +470,7 @@ impl TurnDraft {
     /// Call it when the write from [`Self::take_progress`] has been committed.
     pub fn note_committed(&mut self) {
         if let Some(state) = self.checkpoint.take_if(|_| self.is_checkpoint_in_flight) {
-            self.saved = Some(state.into());
+            (self.saved, self.has_signal) = (Some(state.into()), false);
         }
     }
 

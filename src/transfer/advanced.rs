@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use crate::SqlTaskStore;
 use crate::db::queries::import::Existing;
-use crate::db::queries::push;
+use crate::db::queries::{push, signals};
 use crate::engine::walk::{Walk, readable_ids};
 use crate::error::{Error, Result};
 use crate::model::push::PushRow;
@@ -39,7 +39,10 @@ pub(super) async fn problems(
                             open(kept).zip(open(given)).is_none_or(|(a, b)| a == b)
                         })
                     };
-                    if records[task.row.id.as_str()].is_ahead_of(&task, has_config) {
+                    let record = records[task.row.id.as_str()];
+                    if record.is_ahead_of(&task, has_config)
+                        || has_new_signal(store, record).await?
+                    {
                         problems.insert(task.row.id, Error::Invalid(ADVANCED.to_owned()));
                     }
                 }
@@ -51,4 +54,13 @@ pub(super) async fn problems(
         }
     }
     Ok(problems)
+}
+
+/// A signal makes no version, so nothing else shows that the source has had one since.
+async fn has_new_signal(store: &SqlTaskStore, record: &Restore) -> Result<bool> {
+    let given = record.provenance.iter().flat_map(|it| &it.belongings.signals);
+    let Some(last) = given.last() else {
+        return Ok(false);
+    };
+    Ok(signals::tally(store.db(), &record.task.id, &last.key).await?.sent_by.is_none())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::queue::give_rounds;
+use super::queue::{give_rounds, is_not_delayed};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -22,7 +22,7 @@ static STANDINGS: Statement = Statement::new(|dialect| {
          (SELECT count(*) {OF_OWNER} AND context_id = w.context_id AND holds_context AND task_id <> w.task_id), \
          (SELECT place {OF_OWNER} AND context_id = w.context_id AND place IS NOT NULL ORDER BY place LIMIT 1), \
          (SELECT place FROM a2a_jobs WHERE agent = $1 AND blocked_by = w.owner_line ORDER BY place LIMIT 1), \
-         (SELECT round {OF_OWNER} AND round >= 0 ORDER BY round DESC LIMIT 1), \
+         (SELECT round {OF_OWNER} AND round >= 0 ORDER BY coalesce(replica_id, 0), round LIMIT 1), \
          (SELECT string_agg(CAST(seat AS TEXT), ' ') {OF_OWNER} AND seat IS NOT NULL AND task_id <> w.task_id) \
          FROM {}",
         i64::MAX,
@@ -52,6 +52,8 @@ pub(crate) async fn standings(
     db.fetch(STANDINGS.sql(), &args).await?.iter().map(decode).collect()
 }
 
+const OWN_PLACE: &str = "(SELECT place FROM a2a_jobs WHERE task_id = $4)";
+
 fn block_sql(dialect: Dialect, condition: &str) -> String {
     format!(
         "UPDATE a2a_jobs SET blocked_by = $3, round = NULL WHERE task_id {} SELECT task_id FROM a2a_jobs \
@@ -63,24 +65,31 @@ fn block_sql(dialect: Dialect, condition: &str) -> String {
 }
 
 static BLOCK_CONTEXT: Statement = Statement::new(|dialect| {
-    let condition = "context_id = $4 AND place >= (SELECT place FROM a2a_jobs WHERE task_id = $5) \
-        AND blocked_by IS NULL AND NOT holds_context ORDER BY place";
-    block_sql(dialect, condition)
+    let condition = format!(
+        "context_id = $5 AND place >= {OWN_PLACE} AND blocked_by IS NULL AND NOT holds_context ORDER BY place"
+    );
+    block_sql(dialect, &condition)
 });
-static BLOCK_OWNER: Statement =
-    Statement::new(|dialect| block_sql(dialect, "round IS NOT NULL ORDER BY round"));
+// A run that was put back stays out of the line, since it could not start when its turn there came.
+static BLOCK_OWNER: Statement = Statement::new(|dialect| {
+    let condition = format!(
+        "round IS NOT NULL AND place + 0 >= {OWN_PLACE} AND {} ORDER BY coalesce(replica_id, 0), round",
+        is_not_delayed(dialect),
+    );
+    block_sql(dialect, &condition)
+});
 
-/// Blocks a queued run, which the caller has locked, and the others that would meet the same limit.
+/// Blocks a queued run, and those behind it that would meet the same limit. It passes over locked ones.
 pub(crate) async fn block(
     mut db: impl Fetch,
     agent: &str,
     run: &Candidate,
     line: Line,
 ) -> Result<()> {
-    let args = [agent, &run.owner, run.key_of(line), &run.context_id, &run.task_id].map(Arg::Text);
+    let args = [agent, &run.owner, run.key_of(line), &run.task_id, &run.context_id].map(Arg::Text);
     match line {
         Line::Context => db.fetch(BLOCK_CONTEXT.sql(), &args).await.map(drop),
-        Line::Owner => db.fetch(BLOCK_OWNER.sql(), &args[..3]).await.map(drop),
+        Line::Owner => db.fetch(BLOCK_OWNER.sql(), &args[..4]).await.map(drop),
     }
 }
 

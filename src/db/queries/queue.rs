@@ -11,7 +11,17 @@ use crate::error::Result;
 use crate::model::fate::LONGEST_DELAY_MS;
 use crate::model::scope::Scope;
 
-list_statements!(PEEK, LOCK_DUE, LENGTHS, COUNT, COUNT_OF_OWNER, LOAD, WAKE_DUE, END_SLEEP);
+list_statements!(
+    PEEK,
+    LOCK_DUE,
+    LENGTHS,
+    COUNT,
+    MESSAGES,
+    MESSAGES_OF_OWNER,
+    LOAD,
+    WAKE_DUE,
+    END_SLEEP
+);
 
 /// The queue of an agent's resumable runs, or of those that are tied to one replica.
 #[derive(Clone, Copy)]
@@ -44,15 +54,20 @@ pub(crate) struct Due<'a> {
     pub attempts: RangeInclusive<i64>,
 }
 
-/// The first jobs of a queue that may start now. A delay that is longer than any that we set shows that
-/// the clock has gone back.
+/// Whether a queued job is not being put back. A delay that is longer than any that we set shows that the
+/// clock has gone back.
+pub(super) fn is_not_delayed(dialect: Dialect) -> String {
+    format!("coalesce(run_at_ms - {}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS}", dialect.start_ms())
+}
+
+/// The first jobs of a queue that may start now.
 fn first_due(dialect: Dialect) -> String {
     format!(
         "{IN_QUEUE} AND {HAS_ROUND} AND r.crashes NOT BETWEEN $4 AND $5 AND r.attempt BETWEEN $6 AND $7 \
-         AND coalesce(r.deadline_ms > {now}, true) \
-         AND coalesce(r.run_at_ms - {now}, 0) NOT BETWEEN 1 AND {LONGEST_DELAY_MS} \
+         AND coalesce(r.deadline_ms > {}, true) AND {} \
          AND ($9 = '' OR coalesce(r.agent_type, $9) = $9) {IN_TURN} LIMIT $8",
-        now = dialect.start_ms(),
+        dialect.start_ms(),
+        is_not_delayed(dialect),
     )
 }
 
@@ -73,23 +88,24 @@ pub(crate) struct Peek {
     pub due: usize,
     /// Whether any of those was interrupted, by a crash or a deploy.
     pub has_interrupted: bool,
-    pub has_due_sleepers: bool,
+    /// How soon the first sleeping run is due. It is zero or less if one is.
+    pub next_wake_in_ms: Option<i64>,
     pub has_blocked: bool,
 }
 
-fn due_sleepers(dialect: Dialect, agent: &str) -> String {
-    let now = dialect.start_ms();
+fn sleepers_due_by(agent: &str, time: &str) -> String {
     format!(
-        "WHERE agent = {agent} AND state = 'sleeping' AND run_at_ms <= {now} ORDER BY run_at_ms"
+        "WHERE agent = {agent} AND state = 'sleeping' AND run_at_ms <= {time} ORDER BY run_at_ms"
     )
 }
 
 static PEEK: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT count(*), min(round), (SELECT run_at_ms FROM a2a_jobs {} LIMIT 1), \
+        "SELECT count(*), min(round), (SELECT run_at_ms FROM a2a_jobs {} LIMIT 1) - {}, \
          (SELECT place FROM a2a_jobs WHERE agent = $2 AND blocked_by IS NOT NULL ORDER BY blocked_by LIMIT 1) \
          FROM (SELECT r.round FROM a2a_jobs r WHERE {}) q",
-        due_sleepers(dialect, "$2"),
+        sleepers_due_by("$2", &i64::MAX.to_string()),
+        dialect.start_ms(),
         first_due(dialect),
     )
 });
@@ -100,7 +116,7 @@ pub(crate) async fn peek(mut db: impl Fetch, due: &Due<'_>, limit: usize) -> Res
         Ok(Peek {
             due: row.int(0)? as usize,
             has_interrupted: row.optional_int(1)?.is_some_and(|round| round < 0),
-            has_due_sleepers: row.optional_int(2)?.is_some(),
+            next_wake_in_ms: row.optional_int(2)?,
             has_blocked: row.optional_int(3)?.is_some(),
         })
     };
@@ -155,35 +171,42 @@ pub(crate) async fn lengths(
     db.fetch(LENGTHS.sql(), &args).await?.first().map_or(Ok(Lengths::default()), decode)
 }
 
-fn count_sql(dialect: Dialect, condition: &str) -> String {
+static COUNT: Statement = Statement::new(|_| {
+    format!("SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} LIMIT $4) q")
+});
+
+/// Counts a queue's runs, blocked or not, as far as `limit`.
+pub(crate) async fn count(mut db: impl Fetch, queue: QueueKey<'_>, limit: i64) -> Result<u64> {
+    Row::count(&db.fetch(COUNT.sql(), &queue.with(&[Arg::Int(limit)])).await?)
+}
+
+fn count_messages_sql(dialect: Dialect, of_owner: &str) -> String {
     format!(
-        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {condition} \
+        "SELECT count(*) FROM (SELECT 1 FROM a2a_jobs r WHERE {of_owner} AND r.agent = $2 \
+         AND coalesce(r.replica_id, 0) = $3 AND r.is_new_message \
          AND r.task_id NOT IN (SELECT w.value FROM {}) LIMIT $5) q",
         dialect.list("$4"),
     )
 }
 
-static COUNT: Statement = Statement::new(|dialect| count_sql(dialect, IN_QUEUE));
-static COUNT_OF_OWNER: Statement = Statement::new(|dialect| {
-    count_sql(
-        dialect,
-        "r.agent = $2 AND r.owner = $1 AND r.place IS NOT NULL AND coalesce(r.replica_id, 0) = $3",
-    )
-});
+static MESSAGES: Statement =
+    Statement::new(|dialect| count_messages_sql(dialect, "($1 = '' OR r.owner = $1)"));
+static MESSAGES_OF_OWNER: Statement =
+    Statement::new(|dialect| count_messages_sql(dialect, "r.owner = $1"));
 
-/// Counts the queue, or one owner's part of it, as far as `limit`. It leaves out the tasks in `except`.
-pub(crate) async fn count(
+/// Counts the clients' messages in a queue, or one owner's, as far as `limit`. It leaves out the tasks in
+/// `except`.
+pub(crate) async fn count_messages(
     mut db: impl Fetch,
     mut queue: QueueKey<'_>,
     owner: Option<&str>,
     except: &[String],
-    limit: i64,
-) -> Result<u64> {
-    let statement = if owner.is_some() { &COUNT_OF_OWNER } else { &COUNT };
+    limit: usize,
+) -> Result<usize> {
+    let statement = if owner.is_some() { &MESSAGES_OF_OWNER } else { &MESSAGES };
     queue.jobs.owner = owner.or(queue.jobs.owner);
-    Row::count(
-        &db.fetch(statement.sql(), &queue.with(&[Arg::Texts(except), Arg::Int(limit)])).await?,
-    )
+    let args = queue.with(&[Arg::Texts(except), Arg::Int(limit as i64)]);
+    Ok(Row::count(&db.fetch(statement.sql(), &args).await?)? as usize)
 }
 
 static LOAD: Statement = Statement::new(|dialect| {
@@ -205,7 +228,7 @@ pub(crate) async fn load(mut db: impl Fetch, agent: &str) -> Result<Vec<(i64, u6
 pub(super) fn give_rounds(dialect: Dialect, search: &str, order: &str, more: &str) -> String {
     format!(
         "WITH w AS MATERIALIZED (SELECT task_id, nth, {} AS first, {} AS last_place FROM (\
-         SELECT *, row_number() OVER (PARTITION BY owner ORDER BY {order}, accepted_at) - 1 AS nth FROM (\
+         SELECT *, row_number() OVER (PARTITION BY owner, replica_id ORDER BY {order}, accepted_at) - 1 AS nth FROM (\
          SELECT task_id, agent, owner, context_id, replica_id, accepted_at, {order} FROM a2a_jobs \
          {search} LIMIT $2{}) locked) j) \
          UPDATE a2a_jobs AS r SET {more}, round = CASE w.nth WHEN 0 THEN w.first \
@@ -226,7 +249,7 @@ static WAKE_DUE: Statement = Statement::new(|dialect| {
         dialect.pick("max", "greatest"),
         dialect.start_ms(),
     );
-    give_rounds(dialect, &due_sleepers(dialect, "$1"), "run_at_ms", &more)
+    give_rounds(dialect, &sleepers_due_by("$1", &dialect.start_ms()), "run_at_ms", &more)
 });
 
 /// Queues up to `limit` of the agent's sleeping runs that are due, and returns how many.

@@ -43,6 +43,7 @@ pub(super) fn decode(id: &str, row: &Row) -> Result<RunRow> {
             retries: row.int(12)?,
             run_at_ms: row.optional_int(13)?,
             delay_ms: None,
+            is_new_message: false,
             signal: row.optional_string(14)?,
             last_error: row.optional_string(15)?,
             holds_context: row.int(16)? != 0,

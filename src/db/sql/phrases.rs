@@ -8,7 +8,7 @@
 pub(in crate::db) fn next_round(agent: &str, owner: &str, replica_id: &str) -> String {
     format!(
         "coalesce((SELECT (round | 1) + 1 FROM a2a_jobs WHERE agent = {agent} AND owner = {owner} \
-         AND round >= 0 ORDER BY round DESC LIMIT 1), \
+         AND coalesce(replica_id, 0) = coalesce({replica_id}, 0) AND round >= 0 ORDER BY round DESC LIMIT 1), \
          (SELECT (round + 1) | 1 FROM a2a_jobs WHERE agent = {agent} AND state = 'queued' \
          AND coalesce(replica_id, 0) = coalesce({replica_id}, 0) AND coalesce(round, -2) >= 0 \
          ORDER BY coalesce(round, -2) LIMIT 1), 0)"

@@ -55,6 +55,8 @@ steps! {
     AddPush,
     DropSignals,
     RestoreSignals,
+    /// A wait whose time limit has passed has timed out, even if no replica has seen that yet.
+    TimeOutWait,
     AddSignal,
     ForgetSignals,
     ConsumeSignal,
@@ -142,7 +144,7 @@ impl WriteStatement {
         let put_run = |round: &str, place: &str, holds_context: &str, previous_checkpoint: &str| {
             const GIVEN: &str = "agent, state, replica_id, accepted_at, accepted_version, attempt, \
                 crashes, has_asked, checkpoint_version, cancel, key_id, headers, prior, checkpoint, \
-                checkpoint_task, agent_type, run_at_ms, seat, retries, signal, last_error";
+                checkpoint_task, agent_type, run_at_ms, seat, retries, signal, last_error, is_new_message";
             let all = format!(
                 "owner, context_id, deadline_ms, round, place, holds_context, previous_checkpoint, {GIVEN}"
             );
@@ -241,8 +243,13 @@ impl WriteStatement {
             }
             Self::RestoreSignals => format!(
                 "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, value ->> '{}' \
-                 FROM json_each(:restored -> 'signals') WHERE {APPLIED}",
+                 FROM json_each(:signal -> 'rows') WHERE {APPLIED}",
                 SIGNAL.replace(", ", "', value ->> '"),
+            ),
+            Self::TimeOutWait => format!(
+                "UPDATE a2a_jobs AS r SET signal = NULL WHERE task_id = :id AND state = 'sleeping' \
+                 AND run_at_ms < {now} AND {} IS NULL AND {APPLIED}",
+                first_signal("position"),
             ),
             Self::AddSignal => format!(
                 "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, s ->> '{}' \
@@ -292,7 +299,7 @@ impl WriteStatement {
                  run_at_ms = coalesce(run ->> 'run_at_ms', {now} + (run ->> 'delay_ms')), \
                  round = iif(run ->> 'state' = 'queued', -1, NULL), blocked_by = NULL, \
                  place = iif(run ->> 'state' = 'queued', accepted_at, NULL), \
-                 holds_context = run ->> 'holds_context', seat = run ->> 'seat', \
+                 holds_context = run ->> 'holds_context', seat = run ->> 'seat', is_new_message = 0, \
                  retries = run ->> 'retries', signal = run ->> 'signal', last_error = run ->> 'last_error', \
                  refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \
                  THEN coalesce(refused_since_ms, {now}) END, \
@@ -310,7 +317,8 @@ impl WriteStatement {
                  CASE agent WHEN run ->> 'agent' THEN run ->> 'replica_id' END) END, \
                  has_asked = 0, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL, \
                  headers = NULL, prior = NULL, checkpoint_task = NULL, round = NULL, place = NULL, \
-                 blocked_by = NULL, holds_context = 0, seat = NULL, signal = NULL, last_error = NULL \
+                 blocked_by = NULL, holds_context = 0, seat = NULL, signal = NULL, last_error = NULL, \
+                 is_new_message = 0 \
                  FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
             ),
             Self::DeleteRun => format!("DELETE FROM a2a_jobs WHERE task_id = :id AND {APPLIED}"),
@@ -482,6 +490,7 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let timeline = has(|it| !it.timeline.is_empty());
     let run = mutation.related().and_then(|related| related.run.as_ref());
     let gets_agent = gets_agent(mutation);
+    let replaces_signals = has(|it| matches!(it.signal, Some(SignalEdit::Replace { .. })));
     let adds_signal = has(|it| matches!(it.signal, Some(SignalEdit::Add { .. })));
     let awaits_signal = run
         .and_then(RunEdit::row)
@@ -507,8 +516,9 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::DropDeliveries, restored && exists),
         (WriteStatement::RestoreDeliveries, restored),
         (WriteStatement::RestoreReceipts, restored),
-        (WriteStatement::DropSignals, restored && exists),
-        (WriteStatement::RestoreSignals, restored),
+        (WriteStatement::DropSignals, replaces_signals && exists),
+        (WriteStatement::RestoreSignals, replaces_signals),
+        (WriteStatement::TimeOutWait, adds_signal),
         (WriteStatement::AddSignal, adds_signal),
         (WriteStatement::ForgetSignals, adds_signal),
         (WriteStatement::ConsumeSignal, has(|it| matches!(it.signal, Some(SignalEdit::Consume)))),

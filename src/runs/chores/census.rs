@@ -25,10 +25,7 @@ impl Census {
 
     async fn round(&self) -> Result<Duration> {
         let key = self.queue.key();
-        metrics::queued(
-            key.jobs.agent,
-            queue::count(self.store.db(), key, None, &[], i64::MAX).await?,
-        );
+        metrics::queued(key.jobs.agent, queue::count(self.store.db(), key, i64::MAX).await?);
         Ok(INTERVAL)
     }
 }

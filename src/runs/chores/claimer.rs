@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
@@ -29,6 +30,8 @@ pub(in crate::runs) struct Claimer {
     pub unblocker: Unblocker,
     /// Whether this replica's messages can wait in a queue of its own.
     pub has_tied_runs: bool,
+    /// The `tied_to` of the queue that was last claimed from.
+    pub last_served: Option<i64>,
     /// `None` with `max_runs`, which spreads the runs by itself.
     pub share: Option<Share>,
 }
@@ -37,15 +40,15 @@ impl Claimer {
     pub async fn run(mut self, stop: CancellationToken) {
         let queue = self.desk.queue.clone();
         let mut new_work = self.desk.kit.committer.store.shared.feed.new_work.subscribe();
-        for number in 0.. {
-            match self.round(number).await {
+        loop {
+            match self.round().await {
                 _ if stop.is_cancelled() => return,
-                Ok(true) => {}
-                Ok(false) => tokio::select! {
+                Ok(Duration::ZERO) => {}
+                Ok(pause) => tokio::select! {
                     () = stop.cancelled() => return,
                     () = queue.may_claim.notified() => {}
                     Ok(()) = new_work.changed() => {}
-                    () = sleep(SEARCH_INTERVAL) => {}
+                    () = sleep(pause) => {}
                 },
                 Err(error) => {
                     if !rest(&stop, "claiming queued runs", Err(error)).await {
@@ -56,17 +59,15 @@ impl Claimer {
         }
     }
 
-    /// Returns whether to look again at once.
-    async fn round(&mut self, number: u64) -> Result<bool> {
+    /// Returns how long it can be until there is more to do.
+    async fn round(&mut self) -> Result<Duration> {
         let desk = self.desk.clone();
         let (after_search, mut hints) =
             (desk.queue.before_search(), Some(desk.kit.lines.take_hints()));
         let mut queues = desk.due(self.has_tied_runs);
-        // Of two queues, neither always goes first.
-        if number % 2 == 1 {
-            queues.reverse();
-        }
-        let (mut are_left, mut is_worth_looking) = (false, false);
+        // Of two queues, the one that was not served last goes first.
+        queues.sort_by_key(|due| due.queue.tied_to == self.last_served);
+        let (mut are_left, mut pause) = (false, SEARCH_INTERVAL);
         for due in &queues {
             let room = desk.queue.free_room().min(TASKS_PER_ROUND as usize);
             // One more than there is room for, to learn whether any are left.
@@ -77,17 +78,20 @@ impl Claimer {
             };
             let claimed = self.claim(due, &peek, room).await?;
             are_left |= has_joined || peek.due > claimed;
-            is_worth_looking |=
-                has_joined || claimed > 0 && peek.due > claimed && desk.queue.free_room() > 0;
+            if has_joined || claimed > 0 && peek.due > claimed && desk.queue.free_room() > 0 {
+                pause = Duration::ZERO;
+            } else if let Some(ms @ 1..) = peek.next_wake_in_ms {
+                pause = pause.min(Duration::from_millis(ms as u64));
+            }
         }
         after_search(are_left);
-        Ok(is_worth_looking)
+        Ok(pause)
     }
 
     /// Returns whether any run has been given a round.
     async fn add_to_rounds(&mut self, peek: &Peek, hints: HashSet<String>) -> Result<bool> {
         let mut added = 0;
-        if peek.has_due_sleepers {
+        if peek.next_wake_in_ms.is_some_and(|ms| ms <= 0) {
             let committer = &self.desk.kit.committer;
             let mut transaction = committer.store.db().transaction().await?;
             added =
@@ -110,6 +114,7 @@ impl Claimer {
         }
         let claims = self.desk.claim(due, places).await?;
         let claimed = claims.len();
+        self.last_served = due.queue.tied_to;
         self.start_in_order(claims).await;
         Ok(claimed)
     }
@@ -129,7 +134,7 @@ impl Claimer {
         for (id, runs) in queue::load(db, key.jobs.agent).await? {
             if id == own_id { spread.here = runs } else { spread.elsewhere.push(runs) }
         }
-        spread.queued = queue::count(db, key, None, &[], MOST_COUNTED).await?;
+        spread.queued = queue::count(db, key, MOST_COUNTED).await?;
         Ok(share.allowance(&spread, Instant::now()) as usize)
     }
 

@@ -9,7 +9,11 @@ use super::contexts::sleeper_and_follower;
 use super::*;
 use crate::support::wire::*;
 
-on_both!(a_copy_waits_for_the_same_things, a_copy_keeps_a_contexts_order);
+on_both!(
+    a_copy_waits_for_the_same_things,
+    a_copy_keeps_a_contexts_order,
+    a_second_import_notices_a_signal_and_replace_takes_the_sources
+);
 
 /// One from a backup, and one from the database itself.
 async fn copies_of(db: &Db, source: &Server) -> [Db; 2] {
@@ -85,4 +89,26 @@ async fn a_copy_keeps_a_contexts_order(db: &Db) {
         let woken = server.wake(&sleeper).await;
         assert_eq!(server.drain(woken, 2).await, ["follower", "last"]);
     }
+}
+
+async fn a_second_import_notices_a_signal_and_replace_takes_the_sources(db: &Db) {
+    let (source, copy) = (db.store().await, db.sibling().await);
+    let (id, store) =
+        (source.submit(Submission::text("hello")).await.unwrap().id, copy.store().await);
+    let import = async |backup: &str, replaces| {
+        store
+            .import(backup.as_bytes(), &ImportOptions::new().replace(replaces), |_| {})
+            .await
+            .unwrap()
+            .is_clean()
+    };
+    let before = export(&source, ExportFormat::Backup).await;
+    assert!(import(&before, false).await);
+    source.signal(&id, "go", &"new").await.unwrap();
+    let after = export(&source, ExportFormat::Backup).await;
+    assert!(!import(&after, false).await);
+    assert!(import(&after, true).await && import(&after, false).await);
+    assert_eq!(copy.rows_in("a2a_signals").await, 1);
+    assert!(import(&before, true).await);
+    assert_eq!(copy.rows_in("a2a_signals").await, 0);
 }

@@ -11,6 +11,7 @@ use crate::support::wire::*;
 on_both!(
     signals_are_consumed_in_order_whenever_they_come,
     a_wait_that_has_timed_out_leaves_a_late_signal_for_the_next,
+    a_time_limit_passes_while_no_replica_is_up,
     a_crash_or_a_retry_shows_a_signal_again_until_a_checkpoint,
     a_turn_that_asks_has_consumed_its_signal,
     a_key_counts_once_even_after_the_task_has_ended,
@@ -75,6 +76,25 @@ async fn a_wait_that_has_timed_out_leaves_a_late_signal_for_the_next(db: &Db) {
     call.save("timed out").await;
     call.step(go()).await;
     assert_eq!(shown(&server.next_call().await).as_deref(), Some("late"));
+}
+
+async fn a_time_limit_passes_while_no_replica_is_up(db: &Db) {
+    let mut server = Server::start(db).await;
+    let (in_time, late) = (server.work("in time").await, server.work("late").await);
+    for call in [&in_time, &late] {
+        server.put_to_sleep(call, Step::wait_for("go", WEEK, &"limited")).await;
+    }
+    server.shut_down().await;
+    server.store.signal(in_time.id(), "go", &"first").await.unwrap();
+    db.execute("UPDATE a2a_jobs SET run_at_ms = 1").await;
+    for call in [&in_time, &late] {
+        server.store.signal(call.id(), "go", &"second").await.unwrap();
+    }
+    let mut server = Server::start(db).await;
+    for _ in 0..2 {
+        let call = server.next_call().await;
+        assert_eq!(shown(&call).as_deref(), (call.text() == "in time").then_some("first"));
+    }
 }
 
 async fn a_crash_or_a_retry_shows_a_signal_again_until_a_checkpoint(db: &Db) {
@@ -199,4 +219,25 @@ async fn a_signal_that_races_its_wait_is_never_missed(db: &Db) {
             assert_eq!(shown(call).as_deref(), Some("now"));
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Postgres: run scripts/test"]
+async fn own_server_a_failover_that_loses_a_checkpoint_shows_its_signal_again() {
+    let mut servers = standby::Replicated::start().await;
+    let mut server = Server::short_lived(&servers.db).await;
+    let call = server.work("hello").await;
+    server.store.signal(call.id(), "go", &"once").await.unwrap();
+    call.step(go()).await;
+    let call = server.next_call().await;
+    servers.until_caught_up().await;
+    servers.cut_off_standby().await;
+    call.write("got it").await;
+    call.save("consumed").await;
+    servers.fail_over().await;
+
+    // If the run wrote its chunk back, the signal would count for this wait and for the next.
+    call.append("more").await;
+    let again = server.next_call().await;
+    assert_eq!((shown(&again).as_deref(), again.task().chunks()), (Some("once"), vec![]));
 }

@@ -13,6 +13,10 @@ on_both!(
     a_full_queue_refuses_only_its_owner_and_never_an_answer,
     an_owner_has_only_so_many_runs_on_all_replicas,
     a_sleeper_gives_up_its_seat_and_waits_for_one,
+    a_run_that_cannot_start_holds_up_none_of_its_owners_others,
+    an_owners_line_moves_in_order_while_more_keep_coming,
+    a_backlog_on_one_replica_costs_no_turn_on_another,
+    submitted_tasks_fill_no_queue_for_clients,
     the_database_refuses_a_second_run_in_a_seat_or_a_context,
 );
 
@@ -161,4 +165,57 @@ async fn the_database_refuses_a_second_run_in_a_seat_or_a_context(db: &Db) {
             index,
         );
     }
+}
+
+async fn a_run_that_cannot_start_holds_up_none_of_its_owners_others(db: &Db) {
+    let mut server = Server::with(db, |it| it.max_runs_per_owner(1)).await;
+    let running = server.work("running").await;
+    let put_back = server.queue(say("put back")).await.unwrap().id;
+    until_it_waits(&server.store, &put_back, Wait::Owner).await;
+    let soon = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() + 59_000;
+    db.execute(&format!("UPDATE a2a_jobs SET run_at_ms = {soon}, round = -1, blocked_by = NULL WHERE task_id = '{put_back}'")).await;
+    let mut locked = None;
+    if db.is_postgres() {
+        let id = server.queue(say("locked")).await.unwrap().id;
+        until_it_waits(&server.store, &id, Wait::Owner).await;
+        locked = Some(
+            db.hold_open(&format!("SELECT FROM a2a_tasks WHERE id = '{id}' FOR UPDATE")).await,
+        );
+    }
+    let next = server.queue(say("next")).await.unwrap().id;
+    until_it_waits(&server.store, &next, Wait::Owner).await;
+    assert_eq!(server.drain(running, 1).await, ["next"]);
+    drop(locked);
+}
+
+async fn an_owners_line_moves_in_order_while_more_keep_coming(db: &Db) {
+    let (mut server, store) =
+        (Server::with(db, |it| it.max_runs_per_owner(1)).await, db.store().await);
+    let running = server.work("running").await;
+    let flood = async {
+        for n in 0.. {
+            store.submit(Submission::text(n.to_string())).await.unwrap();
+        }
+    };
+    let served = tokio::select! { () = flood => unreachable!(), served = server.drain(running, 10) => served };
+    assert_eq!(served, Vec::from_iter((0..10).map(|n| n.to_string())));
+}
+
+async fn a_backlog_on_one_replica_costs_no_turn_on_another(db: &Db) {
+    let start = || Server::with(db, |it| by_tenant(it).resume(None).max_runs(1));
+    let (busy, mut server) = (start().await, start().await);
+    send_all(&busy, "b0 b1 b2 b3 b4 b5").await;
+    send_all(&server, "a0 a1 a2 a3 b6").await;
+    let running = server.next_call().await;
+    assert_eq!(server.drain(running, 4).await.join(" "), "a1 b6 a2 a3");
+}
+
+async fn submitted_tasks_fill_no_queue_for_clients(db: &Db) {
+    let mut server = Server::with(db, |it| it.max_runs(1).max_queued(1).max_queued_total(1)).await;
+    let _running = server.work("running").await;
+    for _ in 0..3 {
+        server.store.submit(Submission::text("child")).await.unwrap();
+    }
+    server.queue(say("admitted")).await.unwrap();
+    assert_mentions(server.queue(say("refused")).await.unwrap_err().message, "is full");
 }

@@ -45,7 +45,9 @@ async fn work(store: &SqlTaskStore, db: &mut impl Apply) {
     queue::peek(&mut *db, &due, 3).await.unwrap();
     queue::lock_due(&mut *db, &due, 3).await.unwrap();
     queue::lengths(&mut *db, queue, "owner-1", 3).await.unwrap();
-    queue::count(&mut *db, queue, Some("nobody"), &[], 3).await.unwrap();
+    for owner in [None, Some("owner-1")] {
+        queue::count_messages(&mut *db, queue, owner, &[], 3).await.unwrap();
+    }
     queue::wake_due(&mut *db, "", 3).await.unwrap();
     queue::end_sleep(&mut *db, "task-3", &Scope::ALL).await.unwrap();
     let run = Candidate::new("task-8", Some("owner-1"), "task-8", false).unwrap();
