@@ -142,6 +142,8 @@ FROM a2a_tasks WHERE lease_token IS NOT NULL ON CONFLICT DO NOTHING;
 UPDATE a2a_jobs r SET owner = coalesce(t.owner, ''), context_id = t.context_id,
     round = CASE r.state WHEN 'queued' THEN -1 END, place = CASE r.state WHEN 'queued' THEN accepted_at END
 FROM a2a_tasks t WHERE t.id = r.task_id;
+-- Jobs now say which tasks are leased. This index of random tokens would grow with each sleeping run.
+DROP INDEX a2a_tasks_leased;
 -- Leases no longer expire one by one. The column is not dropped, since a user's view may name it.
 UPDATE a2a_tasks SET lease_expires_ms = NULL WHERE lease_token IS NOT NULL;
 

@@ -275,6 +275,11 @@ FROM a2a_tasks WHERE lease_token IS NOT NULL AND id NOT IN (SELECT task_id FROM 
 UPDATE a2a_tasks SET lease_expires_ms = NULL
 WHERE lease_token IS NOT NULL AND NOT EXISTS (SELECT 1 FROM a2a_format WHERE format >= 3);
 
+-- Jobs now say which tasks are leased. An index of random tokens would grow with each sleeping run, and
+-- each write would change another of its pages. Only its name stays, so that format 1's file skips it.
+DROP INDEX a2a_tasks_leased;
+CREATE INDEX a2a_tasks_leased ON a2a_tasks (id) WHERE 0;
+
 -- These shut out old servers. Each of their updates sets `lease_expires_ms`, which is no longer
 -- used. An insert of format 3 marks itself by setting it to the largest integer.
 CREATE TRIGGER IF NOT EXISTS a2a_old_update_refused BEFORE UPDATE OF lease_expires_ms ON a2a_tasks

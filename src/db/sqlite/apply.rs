@@ -119,11 +119,10 @@ impl WriteStatement {
         const ENTRIES: &str =
             "coalesce((SELECT max(position) FROM a2a_timeline WHERE task_id = :id), 0)";
         const SIGNAL: &str = "position, name, key, write_id, payload";
-        const INDEXED: &str =
-            "owner, context_id, state, status_time, ended_at, trim_since, lease_token";
+        const INDEXED: &str = "owner, context_id, state, status_time, ended_at, trim_since";
         const UNINDEXED: &str = "version, write_id, revision, created_at, updated_at, size, \
             status_size, message_count, artifact_count, folded_version, listed_version, \
-            pending_size, events_from, trim_version";
+            pending_size, events_from, trim_version, lease_token";
         let now = Dialect::Sqlite.now_ms();
         let all = format!("{INDEXED}, {UNINDEXED}");
         let values = |columns: &str| format!(":{}", columns.replace(", ", ", :"));
@@ -559,10 +558,8 @@ fn gets_agent(mutation: &Mutation) -> bool {
 }
 
 fn indexed(row: &TaskRow) -> impl PartialEq {
-    let TaskRow {
-        owner, context_id, state, status_time, ended_at, trim_since, lease_token, ..
-    } = row;
-    (owner, context_id, state, status_time, ended_at, trim_since, lease_token)
+    let TaskRow { owner, context_id, state, status_time, ended_at, trim_since, .. } = row;
+    (owner, context_id, state, status_time, ended_at, trim_since)
 }
 
 /// Returns the ids of the stale mutations. With `commit`, the batch is its own transaction.
