@@ -12,7 +12,8 @@ use clap::Parser;
 use serde_json::json;
 
 /// `count N` streams N chunks and `ask` asks for input. With --resume, `sleep N` sleeps for N seconds,
-/// `flaky N` is retried N times and `wait NAME` waits for that signal. Anything else is echoed.
+/// `flaky N` is retried N times and `wait NAME` waits for that signal, whose payload is a JSON string.
+/// Anything else is echoed.
 #[derive(Parser)]
 struct Args {
     /// The store creates its tables there, so DATABASE_URL is not taken unasked

@@ -169,7 +169,8 @@ ALTER TABLE a2a_jobs
 CREATE INDEX a2a_jobs_queued
     ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
 CREATE INDEX a2a_jobs_by_owner
-    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), round) WHERE round IS NOT NULL;
+    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), (attempt = 0 OR is_new_message), round)
+    WHERE round IS NOT NULL;
 CREATE INDEX a2a_jobs_by_context ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
 CREATE INDEX a2a_jobs_new_messages
     ON a2a_jobs (agent, coalesce(replica_id, 0), owner) WHERE is_new_message;
@@ -419,11 +420,13 @@ BEGIN
                 job.previous_checkpoint := earlier;
             END IF;
             -- An owner's next run goes in the next even round. An owner with none goes in the next odd one.
+            -- New tasks and those that go on are counted apart.
             IF edit ->> 'edit' = 'put' AND job.state = 'queued' THEN
                 job.round := coalesce(
                     (SELECT (round | 1) + 1 FROM a2a_jobs
                         WHERE agent = job.agent AND owner = job.owner
                             AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0) AND round >= 0
+                            AND (attempt = 0 OR is_new_message) = (job.attempt = 0 OR job.is_new_message)
                         ORDER BY round DESC LIMIT 1),
                     (SELECT (round + 1) | 1 FROM a2a_jobs
                         WHERE agent = job.agent AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0)

@@ -69,7 +69,8 @@ CREATE TABLE IF NOT EXISTS a2a_jobs (
 CREATE INDEX IF NOT EXISTS a2a_jobs_queued
     ON a2a_jobs (agent, coalesce(replica_id, 0), coalesce(round, -2), place) WHERE state = 'queued';
 CREATE INDEX IF NOT EXISTS a2a_jobs_by_owner
-    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), round) WHERE round IS NOT NULL;
+    ON a2a_jobs (agent, owner, coalesce(replica_id, 0), (attempt = 0 OR is_new_message), round)
+    WHERE round IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_jobs_by_context
     ON a2a_jobs (agent, owner, context_id, place) WHERE place IS NOT NULL;
 CREATE INDEX IF NOT EXISTS a2a_jobs_new_messages

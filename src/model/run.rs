@@ -70,8 +70,8 @@ pub(crate) struct RunRow {
     pub signal: Option<String>,
     /// The error that it sleeps to try again after.
     pub last_error: Option<String>,
-    /// It is a client's message that waits to start, which is all that the queue's limits count. Any update
-    /// clears it, and it is not read back.
+    /// It is a client's message that waits to start, and answers no question. The queue's limits count only
+    /// these. Any update clears it, and it is not read back.
     pub is_new_message: bool,
     /// See `line.rs`.
     pub holds_context: bool,

@@ -79,7 +79,10 @@ impl SignalRow {
         let payload = to_json(payload)?;
         let flaw = match payload.len() {
             ..=MAX_PAYLOAD_BYTES if serde_json::from_str::<Value>(&payload).is_ok() => None,
-            ..=MAX_PAYLOAD_BYTES => Some("is nested too deeply to be read back".to_owned()),
+            ..=MAX_PAYLOAD_BYTES => Some(
+                "could not be read back: it is nested too deeply, or a number is out of range"
+                    .to_owned(),
+            ),
             length => Some(format!("is {length} bytes of JSON; the limit is {MAX_PAYLOAD_BYTES}")),
         };
         if let Some(flaw) = flaw {

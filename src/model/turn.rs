@@ -189,6 +189,7 @@ impl Planner<'_> {
         }
         let stored_prior =
             accept.stored_request.as_ref().and(prior.as_ref()).map(to_json).transpose()?;
+        let is_answer = prior.as_ref().is_some_and(|prior| is_interrupted(&prior.status.state));
         plan.outcome.prior = prior.map(Box::new);
         Ok(plan.amended(|row, related| {
             let (accepted_at, version) = (self.write.now, row.version);
@@ -198,7 +199,13 @@ impl Planner<'_> {
             });
             row.agent = Some(accept.run.agent.clone());
             row.lease_token = Some(accept.lease_token);
-            let row = RunRow { accepted_at, accepted_version: version, ..accept.run.clone() };
+            let is_new_message = accept.run.is_new_message && !is_answer;
+            let row = RunRow {
+                accepted_at,
+                accepted_version: version,
+                is_new_message,
+                ..accept.run.clone()
+            };
             related.run = Some(RunEdit::Put { row, stored_request });
             related.receipt =
                 accept.receipt.clone().map(|receipt| ReceiptEdit::Put { receipt, version });

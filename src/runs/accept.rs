@@ -141,7 +141,7 @@ impl Acceptor {
             }
         };
         let sender = sender.unwrap_or_default();
-        let QueueFull(limit) = match self.queue.enter(id, sender, admission).await? {
+        let QueueFull { limit, is_owners } = match self.queue.enter(id, sender, admission).await? {
             Ok(place) => return Ok(place),
             Err(full) => full,
         };
@@ -149,8 +149,10 @@ impl Acceptor {
         if continued_task(turn).await?.is_some_and(|task| is_interrupted(&task.state)) {
             return Ok(self.queue.enter_past_limit(id, sender));
         }
-        let text =
-            format!("The server is busy: its queue of {limit} messages is full; try again later");
+        let whose = if is_owners && !sender.is_empty() { " for this user" } else { "" };
+        let text = format!(
+            "The server is busy: its queue of {limit} messages{whose} is full; try again later"
+        );
         Err(Setback::QueueFull.error(text, turn.request.message.task_id.as_deref()))
     }
 
@@ -163,7 +165,8 @@ impl Acceptor {
         place: QueuePlace,
         watcher: Watcher,
     ) -> Accepted {
-        let mut memory = RunMemory { attempt: run.attempt, ..RunMemory::default() };
+        let lacks_previous = prior.is_some() && !run.is_resumable;
+        let mut memory = RunMemory { attempt: run.attempt, lacks_previous, ..RunMemory::default() };
         if prior.is_some() && run.is_resumable {
             match runs::previous_checkpoint(turn.store.db(), &row.id).await {
                 Ok(state) => memory.previous_checkpoint = state.map(Arc::from),

@@ -1,14 +1,17 @@
 //! What an agent is told of its run.
 
+use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use a2a::A2AError;
+use a2a::{A2AError, Message, Part, Role};
+use a2a_server::ExecutorContext;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::identity::Identity;
+use super::request::RequestInfo;
 use super::step::{Step, StepKind};
 use super::transaction::{RunTransaction, TransactionOpener, cannot_begin};
 use crate::SqlTaskStore;
@@ -24,6 +27,8 @@ pub(super) struct RunMemory {
     pub retries: i64,
     pub checkpoint: Option<Arc<str>>,
     pub previous_checkpoint: Option<Arc<str>>,
+    /// It continues a task while resuming is off, so no earlier turn could save anything.
+    pub lacks_previous: bool,
     pub signal: Option<Arc<str>>,
 }
 
@@ -88,12 +93,18 @@ impl RunContext {
     }
 
     /// In a turn that answers a question, the last checkpoint of the turn that asked. If that turn saved
-    /// none, it is the one that it was given itself. With resuming off it is always `None`.
+    /// none, it is the one that it was given itself.
     ///
     /// # Errors
     ///
-    /// As [`Self::checkpoint`].
+    /// As [`Self::checkpoint`], and at an answer with resuming off, where no checkpoint is kept.
     pub fn previous_checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
+        if self.memory.lacks_previous {
+            return Err(A2AError::internal(
+                "no checkpoint is kept across a question while resuming is off; \
+                 turn it on with `ReplicaHandlerBuilder::resume`",
+            ));
+        }
         self.read_state(self.memory.previous_checkpoint.as_deref())
     }
 
@@ -108,15 +119,17 @@ impl RunContext {
     /// first, or the last checkpoint was no such wait.
     ///
     /// The next checkpoint or wait consumes the signal, and so does the end of the turn. Until then a crash
-    /// or a retry shows it again.
+    /// or a retry shows it again. So put what is still needed of it into that checkpoint's state.
     ///
     /// # Errors
     ///
     /// If the payload does not fit `T`. Any payload fits `serde_json::Value`.
     pub fn signal<T: DeserializeOwned>(&self) -> Result<Option<T>, A2AError> {
         let payload = self.memory.signal.as_deref().map(serde_json::from_str).transpose();
-        payload
-            .map_err(|_| A2AError::internal("the signal's payload is not what the agent expects"))
+        // serde's message could quote the payload.
+        payload.map_err(|_| {
+            A2AError::internal(format!("the signal's payload does not fit {}", type_name::<T>()))
+        })
     }
 
     /// Starts a transaction that commits the application's SQL with the agent's events and state.
@@ -145,6 +158,18 @@ impl RunContext {
     /// The context of a turn that starts from its message. It cannot [`begin`](Self::begin) a transaction.
     pub fn for_test(store: SqlTaskStore) -> Self {
         Self { store, memory: RunMemory::default(), opener: None, is_unreadable: Arc::default() }
+    }
+
+    /// An [`ExecutorContext`] to go with it, for a new task whose message is `text`.
+    pub fn executor_context(&self, text: &str) -> ExecutorContext {
+        let (id, context_id, owner) =
+            (a2a::new_task_id(), a2a::new_context_id(), self.store.owner());
+        let task = TaskRow { id, context_id, owner: owner.map(String::from), ..TaskRow::default() };
+        RequestInfo::default().into_context(
+            &task,
+            Some(Message::new(Role::User, vec![Part::text(text)])),
+            None,
+        )
     }
 
     /// The context that the agent would get if it were executed again after `step`.

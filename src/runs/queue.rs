@@ -50,7 +50,10 @@ enum PlaceKind {
 }
 
 /// The limit that a message has met.
-pub(super) struct QueueFull(pub usize);
+pub(super) struct QueueFull {
+    pub limit: usize,
+    pub is_owners: bool,
+}
 
 impl RunQueue {
     pub fn new(store: SqlTaskStore, identity: Arc<Identity>, options: &RunOptions) -> Arc<Self> {
@@ -107,7 +110,7 @@ impl RunQueue {
             (None, entering + lengths.submitted, self.max_queued_total),
         ] {
             if at_most > limit && self.is_longer_than(limit, whose).await? {
-                return Ok(Err(QueueFull(limit)));
+                return Ok(Err(QueueFull { limit, is_owners: whose.is_some() }));
             }
         }
         Ok(Ok(place))

@@ -83,6 +83,7 @@ impl Resumer {
             retries: run.retries,
             checkpoint: saved.checkpoint.map(Arc::from),
             previous_checkpoint: saved.previous_checkpoint.map(Arc::from),
+            lacks_previous: prior.is_some() && !run.is_resumable,
             signal: saved.signal.map(Arc::from),
         };
         Ok(Some(RunStart {

@@ -202,8 +202,12 @@ impl fmt::Debug for Step {
             }
             StepKind::Checkpoint(_) => formatter.write_str("Checkpoint"),
             StepKind::Commit(..) => formatter.write_str("Commit"),
-            StepKind::Sleep { .. } => formatter.write_str("Wait"),
-            StepKind::Retry { .. } => formatter.write_str("Retry"),
+            StepKind::Sleep { until, signal, .. } => formatter
+                .debug_struct("Wait")
+                .field("signal", signal)
+                .field("until", until)
+                .finish(),
+            StepKind::Retry { delay, .. } => formatter.debug_tuple("Retry").field(delay).finish(),
         }
     }
 }

@@ -164,15 +164,15 @@ impl SqlTaskStore {
             ReplicaStatus { name, agent, is_live, running, queued }
         });
         let first = held.iter().filter_map(|held| held.first_queued_at).min();
+        let Sleepers { due, for_time, for_retry, for_signal, first_run_at_ms } =
+            activity::sleepers(self.db(), agents).await?;
         let queue = QueueStatus {
-            runs: held.iter().map(|held| held.queued).sum(),
+            runs: due + held.iter().map(|held| held.queued).sum::<u64>(),
             age_ms: first.map_or(0, |at| clock::now().saturating_sub(at).max(0) as u64 / 1_000_000),
         };
         let expired_turns = held.iter().map(|held| held.expired).sum();
         let turns: u64 = held.iter().map(|held| held.running + held.queued).sum();
-        let Sleepers { all, for_retry, for_signal, first_run_at_ms } =
-            activity::sleepers(self.db(), agents).await?;
-        let (for_time, next_wake) = (all - for_retry - for_signal, first_run_at_ms.map(instant_ms));
+        let next_wake = first_run_at_ms.map(instant_ms);
         Ok(Fleet {
             sleepers: SleeperStatus { for_time, for_retry, for_signal, next_wake },
             replicas: replicas.collect(),

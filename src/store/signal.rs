@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::SqlTaskStore;
-use crate::db::queries::queue;
+use crate::db::queries::{queue, signals, tasks};
 use crate::engine::clock::random_id;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::limits::is_key;
 use crate::model::signal::SignalRow;
 use crate::model::write::{Op, Write};
@@ -24,9 +24,9 @@ impl SqlTaskStore {
     ///
     /// # Errors
     ///
-    /// [`Error::NotFound`](crate::Error::NotFound), or [`Error::Ended`](crate::Error::Ended) if the task
-    /// has. [`Error::Invalid`](crate::Error::Invalid) for a payload over 1 MiB of JSON, or a name that is
-    /// empty or over [`MAX_KEY_BYTES`](crate::MAX_KEY_BYTES). [`Error::Full`](crate::Error::Full) if the
+    /// [`Error::NotFound`], or [`Error::Ended`] if the task
+    /// has. [`Error::Invalid`] for a payload over 1 MiB of JSON, or a name that is
+    /// empty or over [`MAX_KEY_BYTES`](crate::MAX_KEY_BYTES). [`Error::Full`] if the
     /// task holds 1,000 signals, or 16 MiB of them, that its run has not consumed.
     pub async fn signal(&self, id: &str, name: &str, payload: &impl Serialize) -> Result<()> {
         self.send_signal(self.signal_write(id, name, payload, None)?).await.map(drop)
@@ -44,6 +44,20 @@ impl SqlTaskStore {
         key: &str,
     ) -> Result<bool> {
         self.send_signal(self.signal_write(id, name, payload, Some(key))?).await
+    }
+
+    /// The names of a task's signals that no run has consumed, in order, and how many each has.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] if there is no such task.
+    pub async fn pending_signals(&self, id: &str) -> Result<Vec<(String, u64)>> {
+        self.traced("pending_signals", async {
+            let row = if is_key(id) { tasks::row(self.db(), id).await? } else { None };
+            row.filter(|row| row.is_visible_to(&self.scope)).ok_or_else(|| Error::not_found(id))?;
+            signals::pending(self.db(), id).await
+        })
+        .await
     }
 
     /// Ends a run's wait now, as if its time had come, and returns whether it was sleeping. It is for

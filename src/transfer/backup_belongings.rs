@@ -243,11 +243,11 @@ fn name(json: Json<'_>) -> Read<String> {
     }
 }
 
-/// A text that shares an index entry with a task's id.
+/// A signal's name, or the hash of its key.
 fn key(json: Json<'_>) -> Read<String> {
-    Some(storable(json)?)
-        .filter(|text| is_key(text))
-        .ok_or_else(|| flaw("is longer than 512 bytes"))
+    Some(string(json)?)
+        .filter(|text| !text.is_empty() && is_key(text))
+        .ok_or_else(|| flaw("is empty, holds NUL or is longer than 512 bytes"))
 }
 
 /// It stays JSON, as it is stored.

@@ -1,22 +1,33 @@
 //! Commands that start a task, or send one a signal.
 
+use a2a::{Message, Part, Role};
 use a2a_sql_store::{SqlTaskStore, Submission};
 use serde_json::json;
 use serde_json::value::RawValue;
 
 use crate::args::{SendTask, Signal};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::{self, print_either, safe};
+use crate::show;
+use crate::terminal::{self, print, print_either, print_json, safe};
 
 pub async fn task(store: &SqlTaskStore, send: &SendTask, json: bool) -> Outcome {
-    let mut submission = Submission::text(&send.text);
+    let message = Message::new(Role::User, vec![Part::text(&send.text)]);
+    let message_id = message.message_id.clone();
+    let mut submission = Submission::new(message);
     submission = send.agent.iter().fold(submission, Submission::agent);
     submission = send.context.iter().fold(submission, Submission::context);
     submission = send.key.iter().fold(submission, Submission::key);
     submission = send.at.or(send.after).into_iter().fold(submission, Submission::at);
     let task = store.submit(submission).await?;
-    let text = format!("Task {} is {}", safe(&task.id), terminal::state(&task.status.state));
-    print_either(json, json!(task), text)
+    if json {
+        return print_json(&json!(task));
+    }
+    let is_new = task.history.iter().flatten().any(|it| it.message_id == message_id);
+    let verb =
+        if is_new { "has been submitted" } else { "had already been submitted with that key" };
+    let run = store.record(&task.id).await?.and_then(|record| record.run);
+    let standing = run.as_ref().map_or_else(|| terminal::state(&task.status.state), show::run_text);
+    print(safe(&format!("Task {} {verb}, and is {standing}", task.id)))
 }
 
 pub async fn signal(store: &SqlTaskStore, signal: &Signal, json: bool) -> Outcome {

@@ -30,7 +30,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         last_error,
         ..
     } = record;
-    let timeline = store.timeline(id).await?;
+    let (timeline, signals) = (store.timeline(id).await?, store.pending_signals(id).await?);
     // Push configs would be masked anyway, so a missing key does not stop the task from being shown.
     let configs = match store.push_configs().for_task(id).await {
         Err(error @ Error::Key(_)) => {
@@ -50,6 +50,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
             "endedAt": ended_at.map(terminal::rfc3339),
             "pushConfigs": configs,
             "run": run.as_ref().map(run_json),
+            "pendingSignals": Value::from_iter(signals.iter().map(|(name, count)| json!({"name": name, "count": count}))),
             "webhooksOwed": webhooks_owed,
             "lastError": last_error,
             "timeline": timeline_json(&timeline),
@@ -59,6 +60,8 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
         Some(Wait::Retry(error)) => Some(error),
         _ => None,
     };
+    let pending =
+        Vec::from_iter(signals.iter().map(|(name, count)| format!("{name} ({count} pending)")));
     let facts = [
         ("Task", Some(stored.task.id.clone())),
         ("Context", Some(stored.task.context_id.clone())),
@@ -75,6 +78,7 @@ pub async fn show(store: &SqlTaskStore, id: &str, json: bool) -> Outcome {
                 .map(|run| format!("until {}", when(run.lease_expires_at))),
         ),
         ("Deadline", run.as_ref().and_then(|run| run.deadline).map(when)),
+        ("Signals", (!pending.is_empty()).then(|| pending.join(", "))),
         ("Owed", (webhooks_owed > 0).then(|| terminal::counted(webhooks_owed, "webhook"))),
         ("Error", last_error.or(retried_after)),
         ("Metadata", stored.task.metadata.as_ref().map(|metadata| json!(metadata).to_string())),

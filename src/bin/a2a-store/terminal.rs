@@ -133,7 +133,9 @@ pub fn when(time: OffsetDateTime) -> String {
 
 pub fn ago(time: OffsetDateTime) -> String {
     let age = OffsetDateTime::now_utc() - time;
-    let span = match age.whole_seconds().abs() {
+    // A time that was just set three days ahead should not read as two.
+    let slack = if age.is_negative() { age.whole_seconds().abs() / 100 } else { 0 };
+    let span = match age.whole_seconds().abs() + slack {
         0 => return "just now".to_owned(),
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

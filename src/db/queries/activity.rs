@@ -73,6 +73,10 @@ pub(crate) async fn of_tasks(
 }
 
 fn decode_turn(row: &Row, state: JobState) -> Result<OpenTurn> {
+    // A sleeper whose time or signal has come waits only for a replica, as a queued run does.
+    let (now_ms, run_at_ms) = (row.int(9)?, row.optional_int(11)?);
+    let is_due = run_at_ms.is_some_and(|at| at <= now_ms);
+    let state = if is_due && state == JobState::Sleeping { JobState::Queued } else { state };
     Ok(OpenTurn {
         state,
         agent: row.string(3)?,
@@ -81,9 +85,9 @@ fn decode_turn(row: &Row, state: JobState) -> Result<OpenTurn> {
         accepted_at: row.int(6)?,
         deadline_ms: row.optional_int(7)?,
         expires_ms: row.optional_int(8)?,
-        now_ms: row.int(9)?,
+        now_ms,
         retries: row.int(10)?,
-        run_at_ms: row.optional_int(11)?,
+        run_at_ms: run_at_ms.filter(|_| !is_due),
         wait: match state {
             JobState::Sleeping => {
                 Some(Wait::of_sleeper(row.optional_string(12)?, row.optional_string(13)?))
@@ -144,32 +148,32 @@ pub(crate) async fn loads(mut db: impl Fetch, agents: &Among) -> Result<Vec<Repl
 /// How many runs sleep, by what they wait for.
 #[derive(Default)]
 pub(crate) struct Sleepers {
-    pub all: u64,
+    /// Those whose time or signal has come. The other counts leave them out.
+    pub due: u64,
+    pub for_time: u64,
     pub for_retry: u64,
     pub for_signal: u64,
     pub first_run_at_ms: Option<i64>,
 }
 
-static SLEEPERS: Statement = Statement::new(|_| {
+static SLEEPERS: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT count(*), count(last_error), count(signal) FILTER (WHERE last_error IS NULL), \
-         min(run_at_ms) FROM a2a_jobs WHERE state = 'sleeping' AND {}",
+        "SELECT CAST(CASE WHEN run_at_ms <= {} THEN 0 WHEN last_error IS NOT NULL THEN 1 \
+         WHEN signal IS NOT NULL THEN 2 ELSE 3 END AS BIGINT), count(*), min(run_at_ms) \
+         FROM a2a_jobs WHERE state = 'sleeping' AND {} GROUP BY 1",
+        dialect.start_ms(),
         is_among("agent", 1),
     )
 });
 
 pub(crate) async fn sleepers(mut db: impl Fetch, agents: &Among) -> Result<Sleepers> {
-    let decode = |row: &Row| {
-        let count = |index| row.int(index).map(|it| it as u64);
-        Ok(Sleepers {
-            all: count(0)?,
-            for_retry: count(1)?,
-            for_signal: count(2)?,
-            first_run_at_ms: row.optional_int(3)?,
-        })
-    };
-    db.fetch(SLEEPERS.sql(), &scope::args(agents))
-        .await?
-        .first()
-        .map_or(Ok(Sleepers::default()), decode)
+    let (mut counts, mut first_run_at_ms) = ([0; 4], None);
+    for row in db.fetch(SLEEPERS.sql(), &scope::args(agents)).await? {
+        let kind = row.int(0)? as usize;
+        counts[kind] = row.int(1)? as u64;
+        let run_at_ms = row.optional_int(2)?.filter(|_| kind > 0);
+        first_run_at_ms = first_run_at_ms.into_iter().chain(run_at_ms).min();
+    }
+    let [due, for_retry, for_signal, for_time] = counts;
+    Ok(Sleepers { due, for_time, for_retry, for_signal, first_run_at_ms })
 }

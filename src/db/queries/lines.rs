@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::queue::{give_rounds, is_not_delayed};
+use crate::db::sql::phrases::IS_NEW;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -22,7 +23,7 @@ static STANDINGS: Statement = Statement::new(|dialect| {
          (SELECT count(*) {OF_OWNER} AND context_id = w.context_id AND holds_context AND task_id <> w.task_id), \
          (SELECT place {OF_OWNER} AND context_id = w.context_id AND place IS NOT NULL ORDER BY place LIMIT 1), \
          (SELECT place FROM a2a_jobs WHERE agent = $1 AND blocked_by = w.owner_line ORDER BY place LIMIT 1), \
-         (SELECT round {OF_OWNER} AND round >= 0 ORDER BY coalesce(replica_id, 0), round LIMIT 1), \
+         (SELECT round {OF_OWNER} AND round >= 0 ORDER BY coalesce(replica_id, 0), {IS_NEW}, round LIMIT 1), \
          (SELECT string_agg(CAST(seat AS TEXT), ' ') {OF_OWNER} AND seat IS NOT NULL AND task_id <> w.task_id) \
          FROM {}",
         i64::MAX,
@@ -73,7 +74,7 @@ static BLOCK_CONTEXT: Statement = Statement::new(|dialect| {
 // A run that was put back stays out of the line, since it could not start when its turn there came.
 static BLOCK_OWNER: Statement = Statement::new(|dialect| {
     let condition = format!(
-        "round IS NOT NULL AND place + 0 >= {OWN_PLACE} AND {} ORDER BY coalesce(replica_id, 0), round",
+        "round IS NOT NULL AND place + 0 >= {OWN_PLACE} AND {} ORDER BY coalesce(replica_id, 0), {IS_NEW}, round",
         is_not_delayed(dialect),
     );
     block_sql(dialect, &condition)

@@ -4,7 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use super::job_search::{FoundJob, Jobs, decode_found, select_found};
 use super::scope::{self, is_among};
-use crate::db::sql::phrases::{first_signal, last_place, next_round};
+use crate::db::sql::phrases::{IS_NEW, first_signal, last_place, next_round};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -228,23 +228,25 @@ pub(crate) async fn load(mut db: impl Fetch, agent: &str) -> Result<Vec<(i64, u6
 pub(super) fn give_rounds(dialect: Dialect, search: &str, order: &str, more: &str) -> String {
     format!(
         "WITH w AS MATERIALIZED (SELECT task_id, nth, {} AS first, {} AS last_place FROM (\
-         SELECT *, row_number() OVER (PARTITION BY owner, replica_id ORDER BY {order}, accepted_at) - 1 AS nth FROM (\
-         SELECT task_id, agent, owner, context_id, replica_id, accepted_at, {order} FROM a2a_jobs \
+         SELECT *, row_number() OVER (PARTITION BY owner, replica_id, is_new ORDER BY {order}, accepted_at) - 1 AS nth FROM (\
+         SELECT task_id, agent, owner, context_id, replica_id, accepted_at, {order}, {IS_NEW} AS is_new FROM a2a_jobs \
          {search} LIMIT $2{}) locked) j) \
          UPDATE a2a_jobs AS r SET {more}, round = CASE w.nth WHEN 0 THEN w.first \
          ELSE (w.first | 1) + 2 * w.nth - 1 END \
          FROM w WHERE r.task_id BETWEEN w.task_id AND w.task_id RETURNING round",
-        next_round("j.agent", "j.owner", "j.replica_id"),
+        next_round("j"),
         last_place("j"),
         dialect.skip_locked(),
     )
 }
 
 // A wait that ends by its time limit forgets its signal, so the agent is shown the same after a crash.
+// A run that has begun keeps the place of its message, and a task for later takes the last.
 static WAKE_DUE: Statement = Statement::new(|dialect| {
     let more = format!(
         "state = 'queued', run_at_ms = NULL, signal = CASE WHEN {} IS NOT NULL THEN signal END, \
-         place = {}({} * 1000000, coalesce(w.last_place, 0)) + w.nth + 1",
+         place = CASE WHEN attempt > 0 THEN accepted_at \
+         ELSE {}({} * 1000000, coalesce(w.last_place, 0)) + w.nth + 1 END",
         first_signal("position"),
         dialect.pick("max", "greatest"),
         dialect.start_ms(),

@@ -5,7 +5,7 @@ use crate::db::{Arg, Fetch, Row};
 use crate::error::{Error, Result};
 use crate::model::signal::{SignalRow, SignalTally};
 
-list_statements!(TALLY, OF_TASK);
+list_statements!(TALLY, PENDING, OF_TASK);
 
 static TALLY: Statement = Statement::new(|_| {
     "SELECT (SELECT write_id FROM a2a_signals WHERE key = $2 AND task_id = $1), \
@@ -26,6 +26,15 @@ pub(crate) async fn tally(mut db: impl Fetch, id: &str, key: &str) -> Result<Sig
     };
     let rows = db.fetch(TALLY.sql(), &[Arg::Text(id), Arg::Text(key)]).await?;
     rows.first().map_or(Ok(SignalTally::default()), decode)
+}
+
+static PENDING: Statement = Statement::new(|_| {
+    "SELECT name, count(*) FROM a2a_signals WHERE task_id = $1 AND payload IS NOT NULL GROUP BY name ORDER BY name".into()
+});
+
+pub(crate) async fn pending(mut db: impl Fetch, id: &str) -> Result<Vec<(String, u64)>> {
+    let rows = db.fetch(PENDING.sql(), &[Arg::Text(id)]).await?;
+    rows.iter().map(|row| Ok((row.string(0)?, row.int(1)? as u64))).collect()
 }
 
 static OF_TASK: Statement = Statement::new(|_| {

@@ -1,17 +1,22 @@
 //! Expressions on jobs that both queries and SQLite's writes use. `a2a_apply_v3` has Postgres's writes.
 
-/// The round of a run that joins the queue, which is served in order of round.
+/// Whether a queued job is of a task that has not begun, as opposed to one that has woken or been answered.
+pub(in crate::db) const IS_NEW: &str = "(attempt = 0 OR is_new_message)";
+
+/// The round of a `job` that joins the queue, which is served in order of round.
 ///
 /// An owner's next run goes in the next even round after their last. An owner who has none goes in the
-/// next odd round after the one being served. So a newcomer waits for one run of each other owner, and no
-/// stream of newcomers can keep a round from ending. The round -1 is for interrupted runs.
-pub(in crate::db) fn next_round(agent: &str, owner: &str, replica_id: &str) -> String {
+/// next odd round after the one being served. So a newcomer waits for one round, and no stream of newcomers
+/// can keep a round from ending. An owner's new tasks and those that go on are counted apart, so that a run
+/// which wakes does not wait for its owner's whole backlog. The round -1 is for interrupted runs.
+pub(in crate::db) fn next_round(job: &str) -> String {
+    let in_queue =
+        format!("agent = {job}.agent AND coalesce(replica_id, 0) = coalesce({job}.replica_id, 0)");
     format!(
-        "coalesce((SELECT (round | 1) + 1 FROM a2a_jobs WHERE agent = {agent} AND owner = {owner} \
-         AND coalesce(replica_id, 0) = coalesce({replica_id}, 0) AND round >= 0 ORDER BY round DESC LIMIT 1), \
-         (SELECT (round + 1) | 1 FROM a2a_jobs WHERE agent = {agent} AND state = 'queued' \
-         AND coalesce(replica_id, 0) = coalesce({replica_id}, 0) AND coalesce(round, -2) >= 0 \
-         ORDER BY coalesce(round, -2) LIMIT 1), 0)"
+        "coalesce((SELECT (round | 1) + 1 FROM a2a_jobs WHERE {in_queue} AND owner = {job}.owner \
+         AND {IS_NEW} = {job}.is_new AND round >= 0 ORDER BY round DESC LIMIT 1), \
+         (SELECT (round + 1) | 1 FROM a2a_jobs WHERE {in_queue} AND state = 'queued' \
+         AND coalesce(round, -2) >= 0 ORDER BY coalesce(round, -2) LIMIT 1), 0)"
     )
 }
 

@@ -155,7 +155,8 @@ impl WriteStatement {
                  {holds_context}, {previous_checkpoint}, run ->> '{}' \
                  FROM (SELECT run, run ->> 'agent' AS agent, run ->> 'replica_id' AS replica_id, \
                  run ->> 'accepted_at' AS accepted_at, coalesce(:owner, '') AS owner, \
-                 :context_id AS context_id FROM (SELECT :run AS run)) w WHERE {APPLIED} \
+                 :context_id AS context_id, run ->> 'attempt' = 0 OR run ->> 'is_new_message' AS is_new \
+                 FROM (SELECT :run AS run)) w WHERE {APPLIED} \
                  ON CONFLICT (task_id) DO UPDATE SET blocked_by = NULL, refused_since_ms = NULL, \
                  ({all}) = (excluded.{})",
                 GIVEN.replace(", ", "', run ->> '"),
@@ -271,7 +272,7 @@ impl WriteStatement {
                 first_signal("position"),
             ),
             Self::PutRun => put_run(
-                &next_round("w.agent", "w.owner", "w.replica_id"),
+                &next_round("w"),
                 &format!("max(w.accepted_at, coalesce({} + 1, 0))", last_place("w")),
                 "run ->> 'holds_context'",
                 "(SELECT coalesce(checkpoint, previous_checkpoint) FROM a2a_jobs WHERE task_id = :id)",

@@ -41,6 +41,14 @@ async fn a_task_is_sent_and_signalled_from_a_shell(db: &Db) {
     );
     assert_eq!(as_json(db, &["status", "--agent", "mail"]).await[0]["sleepers"]["forTime"], 1);
 
+    assert_mentions(
+        succeed(db, &["send", "again", "--key", "7"]).await,
+        "had already been submitted",
+    );
+    assert_mentions(succeed(db, &["send", "hello", "--in", "3d"]).await, "(in 3d)");
+    succeed(db, &["signal", &waiter.id, "typo", "0"]).await;
+    assert_mentions(succeed(db, &["show", &waiter.id]).await, "typo (1 pending)");
+
     let signal = ["signal", &waiter.id, "approval", "\"yes\"", "--key", "k"];
     assert_eq!(as_json(db, &signal).await[0]["sent"], true);
     let task = Client::new(&url, None).wait_for_state(&waiter.id, TaskState::Completed).await;

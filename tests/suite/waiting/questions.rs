@@ -5,7 +5,10 @@ use a2a::TaskState::*;
 use super::*;
 use crate::support::wire::*;
 
-on_both!(an_answer_gets_the_last_checkpoint_of_the_turn_that_asked);
+on_both!(
+    an_answer_gets_the_last_checkpoint_of_the_turn_that_asked,
+    without_resuming_an_answer_is_told_that_no_state_was_kept
+);
 
 fn states(call: &Call) -> (Option<String>, Option<String>) {
     (call.checkpoint(), call.run.previous_checkpoint().unwrap())
@@ -42,4 +45,17 @@ async fn an_answer_gets_the_last_checkpoint_of_the_turn_that_asked(db: &Db) {
     assert_eq!(states(&call), (None, Some("own".to_owned())));
     call.complete().await;
     assert_eq!((server.ending(&id).await, db.rows_in("a2a_jobs").await), (Completed, 0));
+}
+
+async fn without_resuming_an_answer_is_told_that_no_state_was_kept(db: &Db) {
+    let mut server = Server::with(db, |it| it.resume(None)).await;
+    let call = server.work("hello").await;
+    let id = call.id().to_owned();
+    assert_eq!(states(&call), (None, None));
+    ask(&server, call).await;
+    let (call, _) = server.send(answer(&id, "yes")).await;
+    assert_mentions(
+        call.run.previous_checkpoint::<String>().unwrap_err().message,
+        "resuming is off",
+    );
 }

@@ -53,6 +53,13 @@ async fn signals_are_consumed_in_order_whenever_they_come(db: &Db) {
 
     server.shut_down().await;
     sender.signal(&id, "go", &"while none is up").await.unwrap();
+    let (run, status) = (run_of(&sender, &id).await.unwrap(), sender.status().await.unwrap());
+    assert_eq!((run.state, run.wait, run.wakes_at), (RunState::Queued, None, None));
+    assert_eq!((status.queue.runs, status.sleepers.for_signal), (1, 0));
+    assert_eq!(
+        sender.pending_signals(&id).await.unwrap(),
+        [("go".to_owned(), 1), ("other".to_owned(), 2)]
+    );
     let mut server = Server::start(db).await;
     let call = server.next_call().await;
     assert_eq!(shown(&call).as_deref(), Some("while none is up"));
@@ -165,6 +172,7 @@ async fn a_signal_reaches_only_an_open_task_of_its_owner(db: &Db) {
     let id = ann.submit(Submission::text("hello")).await.unwrap().id;
     for id in [&*id, "missing", "nul\0"] {
         assert!(matches!(bob.signal(id, "go", &1).await, Err(Error::NotFound { .. })));
+        assert!(matches!(bob.pending_signals(id).await, Err(Error::NotFound { .. })));
     }
     ann.signal(&id, "go", &"nul\0 and 'quotes'").await.unwrap();
     ann.cancel(&id).await.unwrap();

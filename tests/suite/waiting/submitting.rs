@@ -12,6 +12,7 @@ use crate::support::wire::*;
 
 on_both!(
     a_task_waits_for_a_handler_of_its_agent,
+    a_webhook_hears_the_ending_of_a_task_that_never_started,
     a_task_starts_no_earlier_than_its_time,
     a_key_starts_one_task_for_each_agent_and_owner,
     a_handler_without_resuming_runs_it_and_does_not_resume_it,
@@ -43,6 +44,15 @@ async fn a_task_waits_for_a_handler_of_its_agent(db: &Db) {
     call.complete().await;
     webhook.assert_hears_once(db, "TASK_STATE_COMPLETED").await;
     assert!(other.is_uncalled());
+}
+
+async fn a_webhook_hears_the_ending_of_a_task_that_never_started(db: &Db) {
+    let (store, webhook) = (db.store().await, Webhook::start().await);
+    let task =
+        store.submit(Submission::text("hello").push_config(webhook.config(""))).await.unwrap();
+    store.cancel(&task.id).await.unwrap();
+    let _server = Server::start(db).await;
+    webhook.assert_hears_once(db, "TASK_STATE_CANCELED").await;
 }
 
 async fn a_task_starts_no_earlier_than_its_time(db: &Db) {

@@ -10,6 +10,7 @@ on_both!(
     owners_are_served_in_turn,
     a_stream_of_newcomers_does_not_starve_a_backlog,
     runs_that_wake_together_take_turns_too,
+    a_run_that_wakes_does_not_wait_for_its_owners_backlog,
     a_full_queue_refuses_only_its_owner_and_never_an_answer,
     an_owner_has_only_so_many_runs_on_all_replicas,
     a_sleeper_gives_up_its_seat_and_waits_for_one,
@@ -82,6 +83,18 @@ async fn runs_that_wake_together_take_turns_too(db: &Db) {
     assert_eq!(served, ["a1", "b1", "a2", "b2", "a3"]);
 }
 
+async fn a_run_that_wakes_does_not_wait_for_its_owners_backlog(db: &Db) {
+    let mut server = Server::with(db, |it| by_tenant(it).max_runs(1)).await;
+    send_all(&server, "a-sleeper a0 a1 a2 a3").await;
+    let sleeper = server.next_call().await;
+    server.put_to_sleep(&sleeper, Step::sleep(WEEK, &"slept")).await;
+    let running = server.next_call().await;
+    server.store.wake(sleeper.id()).await.unwrap();
+    eventually("it is queued", async || db.rows_in("a2a_jobs WHERE state = 'sleeping'").await == 0)
+        .await;
+    assert_eq!(server.drain(running, 4).await.join(" "), "a1 a-sleeper a2 a3");
+}
+
 async fn a_full_queue_refuses_only_its_owner_and_never_an_answer(db: &Db) {
     each_way(
         db,
@@ -99,7 +112,7 @@ async fn a_full_queue_refuses_only_its_owner_and_never_an_answer(db: &Db) {
             send_all(server, "a0 a1 a2").await;
             assert_mentions(
                 server.send_as("a", say("a3")).await.unwrap_err().message,
-                "queue of 2 messages",
+                "queue of 2 messages for this user",
             );
             send_all(server, "b1").await;
             assert_mentions(
@@ -108,7 +121,7 @@ async fn a_full_queue_refuses_only_its_owner_and_never_an_answer(db: &Db) {
             );
             server.send_as("a", answer(&asked, "answer")).await.unwrap();
             let running = server.next_call().await;
-            assert_eq!(server.drain(running, 4).await.join(" "), "a1 b1 a2 answer");
+            assert_eq!(server.drain(running, 4).await.join(" "), "a1 b1 answer a2");
         },
     )
     .await;
