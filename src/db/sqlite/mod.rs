@@ -1,8 +1,9 @@
 //! SQLite: one writing connection and a pool of readers, on a write-ahead log.
 
-pub(super) mod apply;
+mod apply;
 mod file;
 mod reserve;
+pub(super) mod statements;
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;

@@ -146,7 +146,7 @@ fn assert_recorded(database: &str, described: Value) {
 async fn sqlx_data_describes_sqlite() {
     let folder = tempfile::tempdir().unwrap();
     let (_store, mut connection) = sqlite_file(&folder).await;
-    let steps = sqlite::apply::WriteStatement::ALL
+    let steps = sqlite::statements::WriteStatement::ALL
         .iter()
         .map(|step| (format!("Apply{step:?}"), step.compiled().sql.clone()));
     let described = describe::<sqlx::Sqlite>(&mut connection, Dialect::Sqlite, steps.collect());

@@ -86,7 +86,7 @@ async fn no_sqlite_statement_shows_a_parameter_to_the_planner() {
     let (_store, mut connection) = sqlite_file(&folder).await;
     sqlx::raw_sql(POPULATE).execute(&mut connection).await.unwrap();
     let reads = statements().map(|(_, it)| it.text(Dialect::Sqlite).to_owned());
-    let writes = sqlite::apply::WriteStatement::ALL.map(|step| step.compiled().sql.clone());
+    let writes = sqlite::statements::WriteStatement::ALL.map(|step| step.compiled().sql.clone());
     let lists = list_shapes().into_iter().flat_map(|(filter, _)| {
         let keys = Listing::keys(Dialect::Sqlite, &filter, Order::Any, 1).text;
         [page(Dialect::Sqlite, &filter, true).0, keys]

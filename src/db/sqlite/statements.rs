@@ -1,0 +1,380 @@
+//! The statements that SQLite's writes are made of. A parameter is written `:name`, and `apply.rs` binds it.
+//!
+//! A write's *guard* is conditional on the task's old revision, and the statements after it on the new one.
+
+use std::sync::LazyLock;
+
+use crate::db::Dialect;
+use crate::db::sql::phrases::{first_signal, last_place, next_round};
+use crate::model::timeline::MAX_ENTRIES;
+
+macro_rules! steps {
+    ($($(#[$doc:meta])* $step:ident,)*) => {
+        #[derive(Debug, Clone, Copy)]
+        pub(in crate::db) enum WriteStatement {
+            $($(#[$doc])* $step,)*
+        }
+
+        impl WriteStatement {
+            pub const ALL: [Self; [$(Self::$step),*].len()] = [$(Self::$step),*];
+        }
+    };
+}
+
+steps! {
+    /// Gives the task's agent a number, unless it has one.
+    AddAgent,
+    Insert,
+    Update,
+    /// SQLite rewrites the index of every column that is set, so a chunk sets none that has one.
+    UpdateUnindexed,
+    Delete,
+    SetAgent,
+    SetAgentOfRun,
+    SetAgentOfDeliveries,
+    Trim,
+    Body,
+    Change,
+    /// Several change rows, from one JSON array.
+    Changes,
+    DropLabels,
+    AddLabels,
+    DropPush,
+    AddPush,
+    DropSignals,
+    RestoreSignals,
+    /// A wait whose time limit has passed has timed out, even if no replica has seen that yet.
+    TimeOutWait,
+    AddSignal,
+    ForgetSignals,
+    ConsumeSignal,
+    PutRun,
+    RestoreRun,
+    DropRequest,
+    AddRequest,
+    UpdateRun,
+    CloseRun,
+    DeleteRun,
+    /// Whichever comes second, a wait or its signal, makes the job due. A retry waits out its delay.
+    WakeRun,
+    PruneDeliveries,
+    NoteNewConfig,
+    AddDeliveries,
+    WakeDeliveries,
+    DropDeliveries,
+    RestoreDeliveries,
+    RestoreReceipts,
+    DropExpiredReceipt,
+    AddReceipt,
+    NoteReply,
+    DropError,
+    AddError,
+    AddTimeline,
+    TrimTimeline,
+}
+
+/// A step's SQL with plain `?` parameters, and their names in order. sqlx binds the wrong values,
+/// in silence, when statements that share a call skip parameter numbers.
+pub(in crate::db) struct Compiled {
+    pub sql: String,
+    pub names: Vec<String>,
+}
+
+impl WriteStatement {
+    pub fn compiled(self) -> &'static Compiled {
+        static ALL: LazyLock<[Compiled; WriteStatement::ALL.len()]> =
+            LazyLock::new(|| WriteStatement::ALL.map(WriteStatement::compile));
+        &ALL[self as usize]
+    }
+
+    fn compile(self) -> Compiled {
+        let text = self.text();
+        let mut pieces = text.split(':');
+        let (mut sql, mut names) = (pieces.next().unwrap_or_default().to_owned(), Vec::new());
+        for piece in pieces {
+            let rest = piece.trim_start_matches(|c: char| c.is_ascii_lowercase() || c == '_');
+            names.push(piece[..piece.len() - rest.len()].to_owned());
+            sql.extend(["?", rest]);
+        }
+        Compiled { sql: Dialect::Sqlite.hide_parameters(sql, '?'), names }
+    }
+
+    fn text(self) -> String {
+        const APPLIED: &str =
+            "EXISTS (SELECT 1 FROM a2a_tasks WHERE id = :id AND revision = :revision)";
+        const AGENT: &str =
+            "coalesce((SELECT agent_id FROM a2a_agents WHERE name = :task_agent), 0)";
+        const ENTRIES: &str =
+            "coalesce((SELECT max(position) FROM a2a_timeline WHERE task_id = :id), 0)";
+        const SIGNAL: &str = "position, name, key, write_id, payload";
+        const INDEXED: &str = "owner, context_id, state, status_time, ended_at, trim_since";
+        const UNINDEXED: &str = "version, write_id, revision, created_at, updated_at, size, \
+            status_size, message_count, artifact_count, folded_version, listed_version, \
+            pending_size, events_from, trim_version, lease_token";
+        let now = Dialect::Sqlite.now_ms();
+        let all = format!("{INDEXED}, {UNINDEXED}");
+        let values = |columns: &str| format!(":{}", columns.replace(", ", ", :"));
+        let update = |columns: &str| {
+            format!(
+                "UPDATE a2a_tasks SET ({columns}) = ({}) WHERE id = :id AND revision = :was_revision",
+                values(columns)
+            )
+        };
+        let restore = |table: &str, columns: &str, list: &str| {
+            format!(
+                "INSERT INTO {table} ({columns}) SELECT value ->> '{}' \
+                 FROM json_each(:restored -> '{list}') WHERE {APPLIED} ON CONFLICT DO NOTHING",
+                columns.replace(", ", "', value ->> '"),
+            )
+        };
+        // It must not be `INSERT OR REPLACE`, which would delete the job that holds the same context.
+        let put_run = |round: &str, place: &str, holds_context: &str, previous_checkpoint: &str| {
+            const GIVEN: &str = "agent, state, replica_id, accepted_at, accepted_version, attempt, \
+                crashes, has_asked, checkpoint_version, cancel, key_id, headers, prior, checkpoint, \
+                checkpoint_task, agent_type, run_at_ms, seat, retries, signal, last_error, is_new_message";
+            let all = format!(
+                "owner, context_id, deadline_ms, round, place, holds_context, previous_checkpoint, {GIVEN}"
+            );
+            format!(
+                "INSERT INTO a2a_jobs (task_id, {all}) SELECT :id, owner, context_id, \
+                 coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), \
+                 CASE run ->> 'state' WHEN 'queued' THEN {round} END, \
+                 CASE run ->> 'state' WHEN 'queued' THEN {place} END, \
+                 {holds_context}, {previous_checkpoint}, run ->> '{}' \
+                 FROM (SELECT run, run ->> 'agent' AS agent, run ->> 'replica_id' AS replica_id, \
+                 run ->> 'accepted_at' AS accepted_at, coalesce(:owner, '') AS owner, \
+                 :context_id AS context_id, run ->> 'attempt' = 0 OR run ->> 'is_new_message' AS is_new \
+                 FROM (SELECT :run AS run)) w WHERE {APPLIED} \
+                 ON CONFLICT (task_id) DO UPDATE SET blocked_by = NULL, refused_since_ms = NULL, \
+                 ({all}) = (excluded.{})",
+                GIVEN.replace(", ", "', run ->> '"),
+                all.replace(", ", ", excluded."),
+            )
+        };
+        match self {
+            Self::AddAgent => {
+                "INSERT INTO a2a_agents (name) VALUES (:task_agent) ON CONFLICT DO NOTHING".into()
+            }
+            Self::SetAgent => {
+                format!(
+                    "UPDATE a2a_tasks SET shard = {AGENT} WHERE id = :id AND revision = :revision"
+                )
+            }
+            Self::SetAgentOfRun => format!(
+                "UPDATE a2a_jobs AS r SET agent = :task_agent, agent_type = NULL, seat = NULL, \
+                 holds_context = holds_context AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = :task_agent \
+                 AND owner = r.owner AND context_id = r.context_id AND holds_context) \
+                 WHERE task_id = :id AND {APPLIED}"
+            ),
+            Self::SetAgentOfDeliveries => {
+                format!(
+                    "UPDATE a2a_outbox SET agent = :task_agent WHERE task_id = :id AND {APPLIED}"
+                )
+            }
+            // The unused column's value shows the migration's trigger that this is no old server.
+            Self::Insert => format!(
+                "INSERT INTO a2a_tasks (id, shard, lease_expires_ms, {all}) \
+                 VALUES (:id, {AGENT}, {}, {}) ON CONFLICT (id) DO NOTHING",
+                i64::MAX,
+                values(&all)
+            ),
+            Self::Update => update(&all),
+            Self::UpdateUnindexed => update(UNINDEXED),
+            Self::Delete => {
+                "DELETE FROM a2a_tasks WHERE id = :id AND revision = :was_revision".into()
+            }
+            Self::Trim => format!(
+                "DELETE FROM a2a_task_changes \
+                 WHERE task_id = :id AND version <= :trim_through AND {APPLIED}"
+            ),
+            Self::Body => format!(
+                "INSERT INTO a2a_task_bodies (task_id, status, metadata, history, artifacts) \
+                 SELECT :id, :body_status, :body_metadata, :body_history, :body_artifacts \
+                 WHERE {APPLIED} \
+                 ON CONFLICT (task_id) DO UPDATE SET \
+                 status = excluded.status, metadata = excluded.metadata, \
+                 history = excluded.history, artifacts = excluded.artifacts"
+            ),
+            Self::Change => format!(
+                "INSERT INTO a2a_task_changes (task_id, version, write_id, status, metadata, \
+                 history, artifacts, artifact_edits, event) SELECT :id, :change_version, \
+                 :change_write_id, \
+                 :status, :metadata, :history, :artifacts, :artifact_edits, :event WHERE {APPLIED}"
+            ),
+            Self::Changes => format!(
+                "INSERT INTO a2a_task_changes (task_id, version, write_id, status, metadata, \
+                 history, artifacts, artifact_edits, event) SELECT :id, value ->> 0, value ->> 1, \
+                 value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7 \
+                 FROM json_each(:changes) WHERE {APPLIED}"
+            ),
+            // SQLite answers `NOT IN` for a pair by reading the whole list, so each is made one value.
+            Self::DropLabels => format!(
+                "DELETE FROM a2a_task_labels WHERE task_id = :id \
+                 AND json_array(key, value) \
+                 NOT IN (SELECT json_array(key, value) FROM json_each(:labels)) AND {APPLIED}"
+            ),
+            Self::AddLabels => format!(
+                "INSERT INTO a2a_task_labels (task_id, key, value) \
+                 SELECT :id, key, value FROM json_each(:labels) WHERE {APPLIED} \
+                 ON CONFLICT DO NOTHING"
+            ),
+            Self::DropPush => {
+                format!("DELETE FROM a2a_push_configs WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::AddPush => format!(
+                "INSERT INTO a2a_push_configs (task_id, position, config_id, key_id, config) \
+                 SELECT :id, key, value ->> 'config_id', value ->> 'key_id', value ->> 'config' \
+                 FROM json_each(:push) WHERE {APPLIED}"
+            ),
+            Self::DropSignals => {
+                format!("DELETE FROM a2a_signals WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::RestoreSignals => format!(
+                "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, value ->> '{}' \
+                 FROM json_each(:signal -> 'rows') WHERE {APPLIED}",
+                SIGNAL.replace(", ", "', value ->> '"),
+            ),
+            Self::TimeOutWait => format!(
+                "UPDATE a2a_jobs AS r SET signal = NULL WHERE task_id = :id AND state = 'sleeping' \
+                 AND run_at_ms < {now} AND {} IS NULL AND {APPLIED}",
+                first_signal("position"),
+            ),
+            Self::AddSignal => format!(
+                "INSERT INTO a2a_signals (task_id, {SIGNAL}) SELECT :id, s ->> '{}' \
+                 FROM (SELECT :signal AS s) WHERE {APPLIED}",
+                SIGNAL.replace(", ", "', s ->> '"),
+            ),
+            Self::ForgetSignals => format!(
+                "DELETE FROM a2a_signals WHERE task_id = :id AND position <= :forget_through \
+                 AND payload IS NULL AND {APPLIED}"
+            ),
+            Self::ConsumeSignal => format!(
+                "UPDATE a2a_signals SET payload = NULL WHERE task_id = :id AND {APPLIED} \
+                 AND position = (SELECT {} FROM a2a_jobs r WHERE task_id = :id)",
+                first_signal("position"),
+            ),
+            Self::WakeRun => format!(
+                "UPDATE a2a_jobs AS r SET run_at_ms = min(coalesce(run_at_ms, {now}), {now}) \
+                 WHERE task_id = :id AND state = 'sleeping' AND last_error IS NULL \
+                 AND {} IS NOT NULL AND {APPLIED}",
+                first_signal("position"),
+            ),
+            Self::PutRun => put_run(
+                &next_round("w"),
+                &format!("max(w.accepted_at, coalesce({} + 1, 0))", last_place("w")),
+                "run ->> 'holds_context'",
+                "(SELECT coalesce(checkpoint, previous_checkpoint) FROM a2a_jobs WHERE task_id = :id)",
+            ),
+            Self::RestoreRun => put_run(
+                "-1",
+                "w.accepted_at",
+                "run ->> 'holds_context' AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = w.agent \
+                 AND owner = w.owner AND context_id = w.context_id AND holds_context AND task_id <> :id)",
+                "run ->> 'previous_checkpoint'",
+            ),
+            Self::DropRequest => {
+                format!("DELETE FROM a2a_job_requests WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::AddRequest => format!(
+                "INSERT INTO a2a_job_requests (task_id, request) \
+                 SELECT :id, :request WHERE {APPLIED}"
+            ),
+            Self::UpdateRun => format!(
+                "UPDATE a2a_jobs SET state = run ->> 'state', replica_id = run ->> 'replica_id', \
+                 attempt = run ->> 'attempt', crashes = run ->> 'crashes', \
+                 has_asked = run ->> 'has_asked', agent_type = run ->> 'agent_type', \
+                 deadline_ms = coalesce(deadline_ms, {now} + (run ->> 'deadline_in_ms')), \
+                 run_at_ms = coalesce(run ->> 'run_at_ms', {now} + (run ->> 'delay_ms')), \
+                 round = iif(run ->> 'state' = 'queued', -1, NULL), blocked_by = NULL, \
+                 place = iif(run ->> 'state' = 'queued', accepted_at, NULL), \
+                 holds_context = run ->> 'holds_context', seat = run ->> 'seat', is_new_message = 0, \
+                 retries = run ->> 'retries', signal = run ->> 'signal', last_error = run ->> 'last_error', \
+                 refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \
+                 THEN coalesce(refused_since_ms, {now}) END, \
+                 checkpoint_version = CASE WHEN run ->> 'is_resumable' \
+                 THEN coalesce(run ->> 'checkpoint_version', checkpoint_version) END, \
+                 checkpoint = coalesce(run ->> 'checkpoint', checkpoint), \
+                 checkpoint_task = CASE WHEN run ->> 'checkpoint_version' IS NULL \
+                 THEN coalesce(run ->> 'checkpoint_task', checkpoint_task) END \
+                 FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
+            ),
+            Self::CloseRun => format!(
+                "UPDATE a2a_jobs SET state = run ->> 'state', cancel = run ->> 'cancel', \
+                 deadline_ms = {now} + (run ->> 'deadline_in_ms'), \
+                 replica_id = CASE run ->> 'state' WHEN 'stopped' THEN coalesce(replica_id, \
+                 CASE agent WHEN run ->> 'agent' THEN run ->> 'replica_id' END) END, \
+                 has_asked = 0, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL, \
+                 headers = NULL, prior = NULL, checkpoint_task = NULL, round = NULL, place = NULL, \
+                 blocked_by = NULL, holds_context = 0, seat = NULL, signal = NULL, last_error = NULL, \
+                 is_new_message = 0 \
+                 FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
+            ),
+            Self::DeleteRun => format!("DELETE FROM a2a_jobs WHERE task_id = :id AND {APPLIED}"),
+            Self::PruneDeliveries => format!(
+                "DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED} \
+                 AND config_id NOT IN (SELECT config_id FROM a2a_push_configs WHERE task_id = :id)"
+            ),
+            Self::NoteNewConfig => format!(
+                "UPDATE a2a_outbox SET has_new_config = 1 WHERE task_id = :id AND {APPLIED}"
+            ),
+            Self::AddDeliveries => format!(
+                "INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, \
+                 sent_write_id) SELECT task_id, config_id, :agent, :sent_version, :sent_write_id \
+                 FROM a2a_push_configs WHERE task_id = :id AND {APPLIED} ON CONFLICT DO NOTHING"
+            ),
+            // A receiver that is gone is looked at again only after a config has changed: its URL may
+            // have. A finished delivery starts again only for a task that is open again.
+            Self::WakeDeliveries => format!(
+                "UPDATE a2a_outbox SET agent = coalesce(:agent, agent), \
+                 due_ms = coalesce(due_ms, {now}), owed_since_ms = coalesce(owed_since_ms, {now}), \
+                 tries = iif(due_ms IS NULL, 0, tries), is_finished = 0 \
+                 WHERE task_id = :id AND {APPLIED} AND (gone_url IS NULL OR has_new_config = 1) \
+                 AND (is_finished = 0 OR :agent IS NOT NULL)"
+            ),
+            Self::DropDeliveries => {
+                format!("DELETE FROM a2a_outbox WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::RestoreDeliveries => restore(
+                "a2a_outbox",
+                "task_id, config_id, agent, sent_version, sent_write_id, due_ms, owed_since_ms, tries, \
+                 last_status, last_error, skipped, gone_url, is_finished",
+                "deliveries",
+            ),
+            Self::RestoreReceipts => restore(
+                "a2a_receipts",
+                "key, content, task_id, version, expires_ms, reply_id",
+                "receipts",
+            ),
+            Self::DropExpiredReceipt => {
+                format!(
+                    "DELETE FROM a2a_receipts WHERE key = :receipt ->> 'key' AND expires_ms < {now}"
+                )
+            }
+            Self::AddReceipt => format!(
+                "INSERT INTO a2a_receipts (key, content, task_id, version, expires_ms) \
+                 SELECT r ->> 'key', r ->> 'content', :id, r ->> 'version', \
+                 {now} + (r ->> 'keep_ms') FROM (SELECT :receipt AS r) WHERE {APPLIED}"
+            ),
+            Self::NoteReply => format!(
+                "UPDATE a2a_receipts SET reply_id = :receipt ->> 'reply_id' \
+                 WHERE task_id = :id AND version = :receipt ->> 'version' AND {APPLIED}"
+            ),
+            Self::DropError => {
+                format!("DELETE FROM a2a_task_errors WHERE task_id = :id AND {APPLIED}")
+            }
+            Self::AddError => format!(
+                "INSERT INTO a2a_task_errors (task_id, last_error) \
+                 SELECT :id, :last_error WHERE {APPLIED}"
+            ),
+            Self::AddTimeline => format!(
+                "INSERT INTO a2a_timeline (task_id, position, at, state, cause, replica) \
+                 SELECT :id, {ENTRIES} + key + 1, value ->> 'at', value ->> 'state', \
+                 value ->> 'cause', value ->> 'replica' FROM json_each(:timeline) WHERE {APPLIED}"
+            ),
+            Self::TrimTimeline => format!(
+                "DELETE FROM a2a_timeline \
+                 WHERE task_id = :id AND position <= {ENTRIES} - {MAX_ENTRIES}"
+            ),
+        }
+    }
+}
