@@ -20,7 +20,7 @@ use crate::support::*;
 
 const AGENT: &str = "waiter";
 const SIGNALS: u32 = 3;
-const SENDERS: usize = 3;
+const SENDERS: usize = 5;
 
 #[derive(Serialize, Deserialize)]
 enum Stage {
@@ -121,6 +121,10 @@ async fn send_pairs(
             for _ in 0..random.random_range(1..=2) {
                 insist(|| store.signal_once(id, "go", &number, &key)).await;
             }
+        }
+        // Without this a backlog would grow, and every signal would come long before its wait.
+        while insist(|| store.record(&pair[1])).await.unwrap().ended_at.is_none() {
+            pause(100).await;
         }
         pairs.push(pair);
     }
