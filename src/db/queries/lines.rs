@@ -56,12 +56,13 @@ pub(crate) async fn standings(
 const OWN_PLACE: &str = "(SELECT place FROM a2a_jobs WHERE task_id = $4)";
 
 fn block_sql(dialect: Dialect, condition: &str) -> String {
-    format!(
-        "UPDATE a2a_jobs SET blocked_by = $3, round = NULL WHERE task_id {} SELECT task_id FROM a2a_jobs \
-         WHERE agent = $1 AND owner = $2 AND {condition} LIMIT {BLOCKED_AT_ONCE}{}{}",
-        dialect.pick("IN (", "= ANY (ARRAY("),
+    let jobs = format!(
+        "SELECT task_id FROM a2a_jobs WHERE agent = $1 AND owner = $2 AND {condition} LIMIT {BLOCKED_AT_ONCE}{}",
         dialect.skip_locked(),
-        dialect.pick(")", "))"),
+    );
+    format!(
+        "UPDATE a2a_jobs SET blocked_by = $3, round = NULL WHERE task_id {}",
+        dialect.among(&jobs)
     )
 }
 

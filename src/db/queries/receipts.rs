@@ -45,14 +45,12 @@ pub(crate) async fn find(mut db: impl Fetch, key: &str) -> Result<Option<StoredR
 }
 
 static SWEEP: Statement = Statement::new(|dialect| {
-    format!(
-        "DELETE FROM a2a_receipts WHERE key {} SELECT key FROM a2a_receipts \
-         WHERE version > 0 AND expires_ms < {} ORDER BY expires_ms LIMIT $1{}{} RETURNING version",
-        dialect.pick("IN (", "= ANY (ARRAY("),
+    let expired = format!(
+        "SELECT key FROM a2a_receipts WHERE version > 0 AND expires_ms < {} ORDER BY expires_ms LIMIT $1{}",
         dialect.start_ms(),
         dialect.skip_locked(),
-        dialect.pick(")", "))"),
-    )
+    );
+    format!("DELETE FROM a2a_receipts WHERE key {} RETURNING version", dialect.among(&expired))
 });
 
 /// Removes up to `limit` expired receipts, and returns how many.

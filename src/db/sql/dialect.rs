@@ -32,6 +32,12 @@ impl Dialect {
         }
     }
 
+    /// Follows a column, to match it with the rows of `select`. As an array they are found once, and
+    /// Postgres then looks each up by index.
+    pub(in crate::db) fn among(self, select: &str) -> String {
+        self.pick(format!("IN ( {select})"), format!("= ANY (ARRAY( {select}))"))
+    }
+
     /// Ends a `SELECT` that locks its rows, and passes over those that others have locked.
     pub(in crate::db) fn skip_locked(self) -> &'static str {
         self.pick("", " FOR UPDATE SKIP LOCKED")
