@@ -50,15 +50,17 @@ impl SavedRun {
             None if is_retry => None,
             None => return Ok(()),
         };
-        let max_task_bytes = committer.store.shared.options.max_task_bytes;
-        let mut draft = Draft::new(self.row.clone(), self.task.clone(), max_task_bytes);
+        let goes_back = earlier.is_some();
         if let Some(mut task) = earlier {
             if is_retry && task.status.state != TaskState::Working {
                 task.status = TaskStatus { state: TaskState::Working, ..submitted(now()) };
             }
             self.task = Arc::new(task);
+        }
+        let max_task_bytes = committer.store.shared.options.max_task_bytes;
+        let mut draft = Draft::new(self.row.clone(), self.task.clone(), max_task_bytes);
+        if goes_back {
             // Readers of the log get a snapshot.
-            draft = Draft::new(self.row.clone(), self.task.clone(), max_task_bytes);
             draft.overwrite(&self.row);
         }
         let mut cause = (self.task.status.state != self.row.state).then_some(Cause::Rewind);
