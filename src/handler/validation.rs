@@ -2,12 +2,10 @@
 
 use a2a::{A2AError, SendMessageRequest};
 
+use crate::model::limits::check_sent_message;
+
 pub(super) fn check_send(request: &SendMessageRequest) -> Result<(), A2AError> {
-    if request.message.message_id.is_empty() {
-        return Err(A2AError::invalid_params("the message has no messageId"));
-    } else if request.message.parts.is_empty() {
-        return Err(A2AError::invalid_params("the message has no parts"));
-    }
+    check_sent_message(&request.message)?;
     check_history_length(request.configuration.as_ref().and_then(|it| it.history_length))
 }
 

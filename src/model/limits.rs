@@ -43,18 +43,25 @@ pub(crate) fn check_key(what: &str, text: &str) -> Result<()> {
 }
 
 pub(crate) fn check_owner(owner: &str) -> Result<()> {
-    match owner {
-        "" => Err(Error::Invalid("the owner is empty".to_owned())),
-        _ => check_key("owner", owner),
-    }
+    check_nonempty_key("owner", owner)
 }
 
-/// An empty key is most likely an unset variable, and would make every later call a repeat.
-pub(crate) fn check_idempotency_key(what: &str, key: &str) -> Result<()> {
+/// An empty key is most likely an unset variable, which unrelated calls would then share.
+pub(crate) fn check_nonempty_key(what: &str, key: &str) -> Result<()> {
     match key {
         "" => Err(Error::Invalid(format!("the {what} is empty"))),
         _ => check_key(what, key),
     }
+}
+
+/// What A2A asks of any message that a client sends.
+pub(crate) fn check_sent_message(message: &Message) -> Result<()> {
+    let lacking = match message {
+        Message { message_id, .. } if message_id.is_empty() => "messageId",
+        Message { parts, .. } if parts.is_empty() => "parts",
+        _ => return Ok(()),
+    };
+    Err(Error::Invalid(format!("the message has no {lacking}")))
 }
 
 pub(crate) fn check_agent(name: &str) -> Result<()> {

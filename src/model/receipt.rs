@@ -4,7 +4,7 @@ use a2a::Message;
 use serde::Serialize;
 
 use super::body::hash;
-use super::limits::{Inspection, check_idempotency_key};
+use super::limits::{Inspection, check_nonempty_key};
 use super::time::CENTURY;
 use crate::error::{Error, Result};
 
@@ -45,7 +45,7 @@ impl Receipt {
     /// For a task that is submitted with an idempotency key. It lasts as long as the task, and does not
     /// compare content: a sender that is run again may word its message in another way.
     pub fn of_key(key: &str, agent: &str, owner: Option<&str>) -> Result<Self> {
-        check_idempotency_key("submission's key", key)?;
+        check_nonempty_key("submission's key", key)?;
         let keep_ms = CENTURY.as_millis() as i64;
         Ok(Self { key: hash(&(agent, owner, key))?, content: String::new(), keep_ms })
     }

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::body::{hash, to_json};
-use super::limits::{check_idempotency_key, check_key};
+use super::limits::check_nonempty_key;
 use super::row::TaskRow;
 use crate::error::{Error, Result};
 
@@ -60,10 +60,7 @@ pub(crate) enum SignalEdit {
 }
 
 pub(crate) fn check_signal_name(name: &str) -> Result<()> {
-    match name {
-        "" => Err(Error::Invalid("the signal's name is empty".to_owned())),
-        _ => check_key("signal's name", name),
-    }
+    check_nonempty_key("signal's name", name)
 }
 
 impl SignalRow {
@@ -75,7 +72,7 @@ impl SignalRow {
         write_id: i64,
     ) -> Result<Self> {
         check_signal_name(name)?;
-        key.map_or(Ok(()), |key| check_idempotency_key("signal's key", key))?;
+        key.map_or(Ok(()), |key| check_nonempty_key("signal's key", key))?;
         let payload = to_json(payload)?;
         let flaw = match payload.len() {
             ..=MAX_PAYLOAD_BYTES if serde_json::from_str::<Value>(&payload).is_ok() => None,

@@ -14,7 +14,7 @@ use crate::db::queries::{content, receipts};
 use crate::engine::clock::random_id;
 use crate::error::{Error, Result};
 use crate::model::delivery::Announce;
-use crate::model::limits::check_agent;
+use crate::model::limits::{check_agent, check_sent_message};
 use crate::model::receipt::Receipt;
 use crate::model::run::{Accept, RequestJson, RunRow, StoredRequest};
 use crate::model::scope::{Among, Scope};
@@ -168,13 +168,11 @@ impl CheckedSubmission {
 }
 
 fn check_message(message: &Message) -> Result<()> {
-    let flaw = match message {
-        Message { task_id: Some(_), .. } => "names a task, but a submission starts a new one",
-        Message { parts, .. } if parts.is_empty() => "has no parts",
-        Message { message_id, .. } if message_id.is_empty() => "has no messageId",
-        _ => return Ok(()),
-    };
-    Err(Error::Invalid(format!("the message {flaw}")))
+    if message.task_id.is_some() {
+        let reason = "the message names a task, but a submission starts a new one";
+        return Err(Error::Invalid(reason.to_owned()));
+    }
+    check_sent_message(message)
 }
 
 /// Starting tasks.
