@@ -30,7 +30,7 @@ struct Args {
     /// How often each contender takes its turn. The median is reported
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// Which works of `runs` to do. Default: all
+    /// Which works of `runs` and `sizes` to do. Default: all
     #[arg(long)]
     work: Vec<runs::Work>,
     /// Does one work of `runs` with one variant, and prints its figures
@@ -60,6 +60,7 @@ enum Section {
     Streams,
     Replicas,
     Runs,
+    Sizes,
     Webhooks,
     Backlog,
     Resuming,
@@ -96,12 +97,14 @@ async fn main() -> Result<()> {
         place::require_durable_server().await?;
     }
     // Runs have their own table, since they are measured against the SDK and not the peer.
-    if sections.contains(&Section::Runs) {
-        for &kind in &kinds {
-            runs::compare(kind, rounds, &work, baseline_program.as_deref()).await?;
-        }
+    let mut works = if work.is_empty() { runs::Work::value_variants().to_vec() } else { work };
+    works.retain(|work| {
+        sections.contains(if work.is_size() { &Section::Sizes } else { &Section::Runs })
+    });
+    for &kind in kinds.iter().filter(|_| !works.is_empty()) {
+        runs::compare(kind, rounds, &works, baseline_program.as_deref()).await?;
     }
-    sections.retain(|section| *section != Section::Runs);
+    sections.retain(|section| !matches!(section, Section::Runs | Section::Sizes));
     if sections.is_empty() {
         return Ok(());
     }
@@ -124,7 +127,7 @@ async fn main() -> Result<()> {
                 Section::Lists => lists::pages(kind, rounds).await?,
                 Section::Streams => streams::throughput(kind, rounds).await?,
                 Section::Replicas => streams::replicas(kind).await?,
-                Section::Runs => {}
+                Section::Runs | Section::Sizes => {}
                 Section::Webhooks => runs::webhooks::streams(kind, rounds).await?,
                 Section::Backlog => runs::webhooks::backlog(kind).await?,
                 Section::Resuming => runs::resuming::all(kind, rounds).await?,

@@ -62,13 +62,8 @@ impl Place {
         Ok(())
     }
 
-    /// A counter: of Postgres's WAL, or of all that this process has written to files.
     pub async fn bytes_written(&self) -> Result<f64> {
-        if self.kind == Kind::Sqlite {
-            return own_statistic("io", "wchar:");
-        }
-        let position = sqlx::query_scalar("SELECT (pg_current_wal_lsn() - '0/0')::float8");
-        Ok(position.fetch_one(&mut PgConnection::connect(&self.url).await?).await?)
+        bytes_written(&self.url).await
     }
 
     pub async fn remove(self) -> Result<()> {
@@ -77,6 +72,26 @@ impl Place {
         }
         Ok(())
     }
+}
+
+impl Kind {
+    pub fn of(url: &str) -> Self {
+        if url.starts_with("sqlite:") { Self::Sqlite } else { Self::Postgres }
+    }
+}
+
+/// A counter: of Postgres's WAL, or of all that this process has written to files.
+pub async fn bytes_written(url: &str) -> Result<f64> {
+    if Kind::of(url) == Kind::Sqlite {
+        return own_statistic("io", "wchar:");
+    }
+    let position = sqlx::query_scalar("SELECT (pg_current_wal_lsn() - '0/0')::float8");
+    Ok(position.fetch_one(&mut PgConnection::connect(url).await?).await?)
+}
+
+/// This process's resident memory: `VmRSS:` for now, and `VmHWM:` for its peak.
+pub fn megabytes(name: &str) -> Result<f64> {
+    Ok(own_statistic("status", name)? * 1024.0 / 1e6)
 }
 
 /// A number from one of Linux's files about this process.

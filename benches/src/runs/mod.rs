@@ -1,12 +1,17 @@
 //! Whole runs, from `send_streaming_message` to a client that checks every event.
 
 mod agent;
+mod loads;
+mod meter;
+mod old_snapshot;
 pub mod resuming;
 mod server;
+mod sizes;
 #[cfg(feature = "waits")]
 pub mod waits;
 pub mod webhooks;
 mod work;
+mod works;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,7 +22,7 @@ use tokio::process::Command;
 
 pub use self::agent::{Client, Events, status_event};
 pub use self::server::Variant;
-use self::work::Load;
+pub use self::works::{MANY_STREAMS, Work};
 use crate::commits::name;
 use crate::place::{Kind, Place};
 use crate::report::{figure, median, turns};
@@ -25,60 +30,6 @@ use crate::report::{figure, median, turns};
 /// A rival that has spent this long on one work sits out its remaining rounds. The SDK's handler
 /// copies the task for each chunk, so it would take minutes over the long answers.
 const ENOUGH: Duration = Duration::from_secs(4);
-
-pub const MANY_STREAMS: Load = Load { clients: 200, tasks_each: 1, chunks: 100 };
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Work {
-    ManyStreams,
-    LongStreams,
-    OneStream,
-    ShortTasks,
-    LoneClient,
-    Delay,
-    Memory,
-}
-
-impl Work {
-    fn rows(self) -> &'static [&'static str] {
-        match self {
-            Self::ManyStreams => &["200 streams of 100 chunks (chunks/s)"],
-            Self::LongStreams => &["50 streams of 1,000 chunks (chunks/s)"],
-            Self::OneStream => &[
-                "One stream of 5,000 chunks (chunks/s)",
-                "... a chunk's cost, against one in a stream of 500",
-            ],
-            Self::ShortTasks => &["Tasks of one chunk, 64 clients (tasks/s)"],
-            Self::LoneClient => &["Tasks of one chunk, 1 client (tasks/s)"],
-            Self::Delay => &[
-                "Paced chunk to a client on the same replica, p50 (ms)",
-                "... p99",
-                "Paced chunk to a client on another replica, p50 (ms)",
-                "... p99",
-            ],
-            Self::Memory => &["Resident memory with 2,000 open runs (MB)"],
-        }
-    }
-
-    /// A figure for each row. The last rows are left out if they do not apply to the variant.
-    async fn measure(self, variant: Variant, url: &str) -> Result<Vec<f64>> {
-        let rate = |clients, tasks_each, chunks| {
-            Load { clients, tasks_each, chunks }.chunks_per_second(variant, url)
-        };
-        Ok(match self {
-            Self::ManyStreams => vec![MANY_STREAMS.chunks_per_second(variant, url).await?],
-            Self::LongStreams => vec![rate(50, 1, 1000).await?],
-            Self::OneStream => {
-                let (short, long) = (rate(1, 10, 500).await?, rate(1, 1, 5000).await?);
-                vec![long, short / long]
-            }
-            Self::ShortTasks => vec![rate(64, 40, 1).await?],
-            Self::LoneClient => vec![rate(1, 300, 1).await?],
-            Self::Delay => work::delays(variant, url).await?,
-            Self::Memory => vec![work::megabytes(variant, url).await?],
-        })
-    }
-}
 
 /// A column of the table.
 struct Contender {
@@ -121,7 +72,6 @@ pub async fn take_turn(work: &str, variant: &str, url: &str) -> Result<()> {
     Ok(())
 }
 
-/// With no `works`, it runs them all.
 pub async fn compare(
     kind: Kind,
     rounds: usize,
@@ -130,11 +80,12 @@ pub async fn compare(
 ) -> Result<()> {
     let contenders = Contender::all(baseline)?;
     heading(kind, &contenders);
-    for &work in if works.is_empty() { Work::value_variants() } else { works } {
+    for &work in works.iter().filter(|work| work.applies_to(Variant::Replica, kind)) {
         let mut results = vec![(Duration::ZERO, Vec::new()); contenders.len()];
-        for n in turns(contenders.len(), rounds) {
+        for n in turns(contenders.len(), if work.is_size() { 1 } else { rounds }) {
             let ((spent, figures), started) = (&mut results[n], Instant::now());
-            if contenders[n].variant == Variant::Replica || *spent < ENOUGH {
+            let variant = contenders[n].variant;
+            if work.applies_to(variant, kind) && (variant == Variant::Replica || *spent < ENOUGH) {
                 figures.push(contenders[n].measure(work, kind).await?);
                 *spent += started.elapsed();
             }
@@ -142,7 +93,7 @@ pub async fn compare(
         for (at, label) in work.rows().iter().enumerate() {
             let medians = results.iter().map(|(_, rounds)| {
                 let figures: Option<Vec<_>> = rounds.iter().map(|it| it.get(at).copied()).collect();
-                Some(median(&figures?))
+                figures.filter(|it| !it.is_empty()).map(|it| median(&it))
             });
             row(label, &Vec::from_iter(medians));
         }

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use a2a::{A2AError, StreamResponse};
-use a2a_server::{ExecutorContext, RequestHandler, ServiceParams};
-use a2a_sql_store::{DurableAgent, ReplicaHandler, RunContext, SqlTaskStore, Step};
+use a2a::StreamResponse;
+use a2a_server::{RequestHandler, ServiceParams};
+use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use futures::stream::BoxStream;
 use serde_json::{from_value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
@@ -27,38 +26,14 @@ const LEASE: Duration = Duration::from_secs(2);
 /// The first replica stops between two checkpoints, so each run must be rewound.
 const STOPS_BEFORE_CHUNK: usize = CHUNKS_PER_CHECKPOINT + 5;
 
-struct Checkpointing(Agent);
-
-impl DurableAgent for Checkpointing {
-    fn execute(
-        &self,
-        context: ExecutorContext,
-        run: RunContext,
-    ) -> BoxStream<'static, Result<Step, A2AError>> {
-        let agent = self.0.clone();
-        Box::pin(async_stream::try_stream! {
-            let mut sent: usize = run.checkpoint()?.unwrap_or(0);
-            let mut events = agent.events_from(sent, context);
-            while let Some(event) = events.try_next().await? {
-                let is_chunk = matches!(event, StreamResponse::ArtifactUpdate(_));
-                sent += usize::from(is_chunk);
-                yield event.into();
-                if is_chunk && sent.is_multiple_of(CHUNKS_PER_CHECKPOINT) {
-                    yield Step::checkpoint(&sent);
-                }
-            }
-        })
-    }
-}
-
 async fn server(
     agent: Agent,
     url: String,
     lease: Duration,
 ) -> Result<(SqlTaskStore, Arc<ReplicaHandler>)> {
     let store = SqlTaskStore::connect(&url).await?;
-    let handler =
-        ReplicaHandler::durable_builder(Checkpointing(agent), store.clone()).lease(lease).build();
+    let agent = Agent { chunks_per_checkpoint: Some(CHUNKS_PER_CHECKPOINT), ..agent };
+    let handler = ReplicaHandler::durable_builder(agent, store.clone()).lease(lease).build();
     Ok((store, Arc::new(handler)))
 }
 
@@ -108,7 +83,7 @@ async fn with_checkpoints(load: Load, url: &str) -> Result<f64> {
 /// The first replica has a runtime of its own, and dies by having that stopped.
 async fn take_over(runs: usize, dies: bool, url: &str) -> Result<f64> {
     let (_hold, held) = watch::channel(());
-    let holding = |before| Agent { pause: None, hold: Some((before, held.clone())) };
+    let holding = |before| Agent { hold: Some((before, held.clone())), ..Agent::default() };
     let runtime = Runtime::new()?;
     let (_, first) =
         runtime.spawn(server(holding(STOPS_BEFORE_CHUNK), url.into(), LEASE)).await??;

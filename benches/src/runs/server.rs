@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use a2a_server::{DefaultRequestHandler, InMemoryTaskStore, RequestHandler};
-use a2a_sql_store::{ReplicaHandler, SqlTaskStore};
+use a2a_sql_store::{ReplicaHandler, ReplicaHandlerBuilder, SqlTaskStore};
 use anyhow::Result;
 use clap::ValueEnum;
 
@@ -11,7 +11,7 @@ use super::agent::Agent;
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 pub enum Variant {
-    /// `ReplicaHandler` as it comes, which syncs every commit.
+    /// `ReplicaHandler` with resuming on and its defaults, which sync every commit.
     Replica,
     /// The SDK's `DefaultRequestHandler` with `InMemoryTaskStore`.
     InMemory,
@@ -21,7 +21,7 @@ pub enum Variant {
 
 pub struct Server {
     pub handler: Arc<dyn RequestHandler>,
-    store: Option<SqlTaskStore>,
+    pub store: Option<SqlTaskStore>,
 }
 
 impl Variant {
@@ -32,11 +32,7 @@ impl Variant {
 
     pub async fn start(self, agent: Agent, url: &str) -> Result<Server> {
         Ok(match self {
-            Self::Replica => {
-                let store = SqlTaskStore::connect(url).await?;
-                let handler = Arc::new(ReplicaHandler::new(agent, store.clone()));
-                Server { handler, store: Some(store) }
-            }
+            Self::Replica => Server::replica(agent, url, |it| it).await?,
             Self::PlainStore => {
                 let store = SqlTaskStore::connect(url).await?;
                 let handler = Arc::new(DefaultRequestHandler::new(agent, store.clone()));
@@ -51,6 +47,16 @@ impl Variant {
 }
 
 impl Server {
+    pub async fn replica(
+        agent: Agent,
+        url: &str,
+        configure: impl FnOnce(ReplicaHandlerBuilder) -> ReplicaHandlerBuilder,
+    ) -> Result<Self> {
+        let store = SqlTaskStore::connect(url).await?;
+        let handler = configure(ReplicaHandler::durable_builder(agent, store.clone())).build();
+        Ok(Self { handler: Arc::new(handler), store: Some(store) })
+    }
+
     pub async fn stop(self) {
         if let Some(store) = self.store {
             store.close().await;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use a2a_server::{AgentExecutor, ExecutorContext, RequestHandler};
+use a2a_server::{ExecutorContext, RequestHandler};
 use a2a_sql_store::{
     DurableAgent, ReplicaHandler, ReplicaHandlerBuilder, RunContext, SqlTaskStore, Step, Steps,
     Submission,
@@ -31,7 +31,7 @@ impl DurableAgent for Sleeper {
     fn execute(&self, context: ExecutorContext, run: RunContext) -> Steps {
         let text = context.message.as_ref().and_then(a2a::Message::text).unwrap_or_default();
         let step = match serde_json::from_str::<Option<SystemTime>>(text) {
-            Err(_) => return Agent::default().execute(context).map_ok(Step::from).boxed(),
+            Err(_) => return DurableAgent::execute(&Agent::default(), context, run),
             Ok(Some(time)) if run.checkpoint::<bool>().is_ok_and(|it| it.is_none()) => {
                 Step::sleep_until(time, &true)
             }

@@ -1,4 +1,4 @@
-//! What one turn measures, on an empty database.
+//! Streams that never pause, the delay of a lone one, and the memory of many.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,13 +10,13 @@ use tokio::sync::watch;
 
 use super::agent::{Agent, Client, check_stored};
 use super::server::Variant;
-use crate::place::own_statistic;
+use crate::place;
 use crate::report::{median, milliseconds, percentile};
 
 const OPEN_RUNS: usize = 2000;
 
 /// Opens the connections and prepares the statements, as a server that has been up a while has.
-const WARM_UP: Load = Load { clients: 16, tasks_each: 2, chunks: 5 };
+pub const WARM_UP: Load = Load { clients: 16, tasks_each: 2, chunks: 5 };
 
 /// Each client sends its tasks one after another.
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ impl Load {
 pub async fn delays(variant: Variant, url: &str) -> Result<Vec<f64>> {
     const CHUNKS: usize = 300;
     let (hold, held) = watch::channel(());
-    let agent = Agent { pause: Some(5..15), hold: Some((0, held)) };
+    let agent = Agent { pause: Some(5..15), hold: Some((0, held)), ..Agent::default() };
     let (near, far) = (variant.start(agent.clone(), url).await?, variant.start(agent, url).await?);
     let mut clients = vec![Client::send(&*near.handler, CHUNKS).await?];
     if variant.has_replicas() {
@@ -103,7 +103,7 @@ pub async fn delays(variant: Variant, url: &str) -> Result<Vec<f64>> {
 pub async fn megabytes(variant: Variant, url: &str) -> Result<f64> {
     const SO_FAR: usize = 10;
     let (hold, held) = watch::channel(());
-    let agent = Agent { pause: None, hold: Some((SO_FAR, held)) };
+    let agent = Agent { hold: Some((SO_FAR, held)), ..Agent::default() };
     let server = variant.start(agent, url).await?;
     let open = async |handler: Arc<dyn RequestHandler>| {
         let mut client = Client::send(&*handler, SO_FAR + 1).await?;
@@ -114,7 +114,7 @@ pub async fn megabytes(variant: Variant, url: &str) -> Result<f64> {
     };
     let opening = (0..OPEN_RUNS).map(|_| tokio::spawn(open(server.handler.clone())));
     let clients = try_join_all(opening).await?.into_iter().collect::<Result<Vec<_>>>()?;
-    let megabytes = own_statistic("status", "VmRSS:")? * 1024.0 / 1e6;
+    let megabytes = place::megabytes("VmRSS:")?;
     drop(hold);
     try_join_all(clients.into_iter().map(|client| client.finish(SO_FAR + 1))).await?;
     server.stop().await;
