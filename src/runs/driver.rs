@@ -1,8 +1,8 @@
 //! Drives one run: polls the agent, and commits what it yields until the turn ends.
 //!
-//! One commit is in flight at a time. After an artifact chunk the agent is polled again at once, so
-//! the chunks that arrive during a commit share the next one. After a status or a checkpoint, the
-//! agent waits until that step is committed, which is called a *barrier*.
+//! One commit is in flight at a time. After most events the agent is polled again at once, so those that
+//! arrive during a commit share the next one. After a question or a checkpoint, the agent waits until that
+//! step is committed, which is called a *barrier*.
 
 use std::pin::pin;
 use std::sync::Arc;

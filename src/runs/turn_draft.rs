@@ -68,7 +68,7 @@ pub(super) struct TurnDraft {
     saved: Option<Arc<str>>,
     /// Whether the agent's latest step was a checkpoint, so that nothing would repeat if it stopped now.
     is_at_checkpoint: bool,
-    /// Set by a status, a checkpoint, a wait or a transaction's commit. The agent is not polled until
+    /// Set by a question, a checkpoint, a wait or a transaction's commit. The agent is not polled until
     /// that is committed.
     at_barrier: bool,
     /// Whether the agent was shown a signal, which its next checkpoint or the turn's end consumes.
@@ -319,7 +319,7 @@ impl TurnDraft {
             (_, event) => self.draft.apply(event, now())?,
         }
         self.output = if is_message { Output::BareMessage } else { Output::TaskEvents };
-        self.at_barrier = state.is_some();
+        self.at_barrier = state.as_ref().is_some_and(is_interrupted);
         if let Some(state) = state.filter(|_| !is_echo) {
             self.hidden_status = None;
             self.run.has_asked = state == TaskState::InputRequired;

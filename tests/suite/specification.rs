@@ -286,6 +286,7 @@ async fn a_task_event_from_a_stale_history_keeps_the_answer(db: &Db) {
     let mut shown = Task { status: status(Working), ..call.task().clone() };
     for expected in [&["first", "question", "yes"][..], &["first", "question", "yes", "thanks"]] {
         call.step(StreamResponse::Task(shown.clone())).await;
+        call.save("").await;
         assert_eq!(history(&server.task(&id).await), expected);
         shown.history.as_mut().unwrap().push(Message { role: Role::Agent, ..message("thanks") });
     }

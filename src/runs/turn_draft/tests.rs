@@ -28,12 +28,14 @@ fn bare() -> StreamResponse {
 }
 
 #[test]
-fn the_agent_waits_after_a_status_a_checkpoint_or_a_full_window() {
+fn the_agent_waits_after_a_question_a_checkpoint_or_a_full_window() {
     let no_resuming = TurnRules { max_checkpoint_bytes: None, ..RULES };
-    let table: [(TurnRules, Step, bool, bool); 5] = [
+    let table: [(TurnRules, Step, bool, bool); 7] = [
         (RULES, chunk_event("x").into(), true, true),
         (RULES, chunk_event(&"x".repeat(WINDOW_BYTES)).into(), true, false),
-        (RULES, status_event(Working).into(), true, false),
+        (RULES, status_event(Working).into(), true, true),
+        (RULES, status_event(InputRequired).into(), true, false),
+        (RULES, status_event(AuthRequired).into(), true, false),
         (RULES, Step::checkpoint(&1), true, false),
         (no_resuming, Step::checkpoint(&1), false, true),
     ];

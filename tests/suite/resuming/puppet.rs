@@ -81,8 +81,17 @@ impl Call {
         self.step(Step::checkpoint(&state)).await;
     }
 
+    /// Returns once the status is committed, or the agent is dropped.
     pub async fn status(&self, state: TaskState) {
-        self.step(status_event(&self.context, state)).await;
+        self.step(status_event(&self.context, state.clone())).await;
+        let is_stored = async || match self.run.store().record(self.id()).await {
+            Ok(Some(record)) => record.stored.task.status.state == state,
+            _ => true,
+        };
+        if state == TaskState::Working {
+            eventually("the status is stored", async || self.is_stopped() || is_stored().await)
+                .await;
+        }
     }
 
     /// Starts the task's artifact.

@@ -145,7 +145,7 @@ prop_compose! {
 fn script() -> impl Strategy<Value = Vec<Act>> {
     let act = prop_oneof![40 => event(), 4 => Just(Act::Pause)];
     let after_reply = vec(event(), 0..2).prop_map(|rest| [vec![Act::Reply], rest].concat());
-    prop_oneof![8 => vec(act, 0..6).prop_map(with_barriers), 1 => after_reply]
+    prop_oneof![8 => vec(act, 0..6), 1 => after_reply]
 }
 
 /// Leaves out the time before an answer's first status, what follows a question that a sender blocks
@@ -166,19 +166,6 @@ fn as_both_serve_alike(acts: Vec<Act>, target: Target, mode: Mode) -> Vec<Act> {
                 break;
             }
         }
-    }
-    script
-}
-
-/// Only a status or a task is sure to be committed when the agent is polled again. Without one
-/// before each pause, what the next step reads would depend on timing.
-fn with_barriers(acts: Vec<Act>) -> Vec<Act> {
-    let mut script = Vec::new();
-    for act in acts {
-        if act == Act::Pause && matches!(script.last(), Some(Act::Chunk { .. } | Act::Reply)) {
-            script.push(Act::status(TaskState::Working));
-        }
-        script.push(act);
     }
     script
 }

@@ -22,8 +22,9 @@ pub struct Cue {
     pub script: Vec<Act>,
     pub mode: Mode,
     pub has_replied: watch::Receiver<bool>,
-    /// Each pause sends a way to end it. The channel closes when the agent's stream is dropped.
-    pub pauses: mpsc::UnboundedSender<oneshot::Sender<()>>,
+    /// Each pause sends the count of events before it, and a way to end it. The channel closes when the
+    /// agent's stream is dropped.
+    pub pauses: mpsc::UnboundedSender<(usize, oneshot::Sender<()>)>,
     pub amends: Option<Amends>,
 }
 
@@ -83,7 +84,8 @@ impl AgentExecutor for Puppet {
                 let item = match act {
                     Act::Pause => {
                         let (resume, resumed) = oneshot::channel();
-                        pauses.send(resume).unwrap();
+                        let events = script[..n].iter().filter(|act| **act != Act::Pause).count();
+                        pauses.send((events, resume)).unwrap();
                         let _ = resumed.await;
                         if amends(ACancelDropsTheAgent).is_some_and(|it| it.is_canceled.load(SeqCst)) {
                             return;

@@ -102,7 +102,9 @@ struct Play<'a> {
 struct Turn {
     is_new: bool,
     sender: JoinHandle<Value>,
-    pauses: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
+    /// The version that our store had before the message.
+    prior_version: u64,
+    pauses: mpsc::UnboundedReceiver<(usize, oneshot::Sender<()>)>,
     resume: Option<oneshot::Sender<()>>,
     amends: Option<Amends>,
 }
@@ -169,6 +171,7 @@ impl Play<'_> {
         let (handler, puppet) = (self.side.handler.clone(), self.side.puppet.clone());
         let (params, send) = (params(request.has_extras), self.message(n, request));
         let is_new = request.target == Target::New;
+        let prior_version = self.our_version(request.target).await.unwrap_or(0);
         let hides_opening = amends.is_none() && self.differences.contains(&AStreamOpensWithTheTask);
         let sender = tokio::spawn(async move {
             let reply = match mode {
@@ -193,7 +196,14 @@ impl Play<'_> {
             replied.send_replace(true);
             reply
         });
-        self.follow(Turn { is_new, sender, pauses, resume: None, amends }).await;
+        self.follow(Turn { is_new, prior_version, sender, pauses, resume: None, amends }).await;
+    }
+
+    async fn our_version(&self, target: Target) -> Option<u64> {
+        let Tasks::Ours(store) = &self.side.tasks else {
+            return None;
+        };
+        store.record(&self.id(target)).await.unwrap().map(|record| record.stored.version)
     }
 
     fn message(&self, n: usize, request: &Request) -> SendMessageRequest {
@@ -221,7 +231,12 @@ impl Play<'_> {
 
     /// Waits until the agent pauses, or until the turn is over and its sender has its reply.
     async fn follow(&mut self, mut turn: Turn) {
-        if let Some(resume) = soon(turn.pauses.recv()).await {
+        if let Some((events, resume)) = soon(turn.pauses.recv()).await {
+            // Ours polls the agent before its events are committed.
+            let version = turn.prior_version + 1 + events as u64;
+            let is_stored =
+                async || self.our_version(Target::Current).await.is_none_or(|it| it == version);
+            eventually("the events before a pause are stored", is_stored).await;
             let other = self.open.replace(Turn { resume: Some(resume), ..turn });
             return assert!(other.is_none(), "two turns run at once");
         }
