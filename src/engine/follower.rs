@@ -12,14 +12,14 @@ use a2a::{StreamResponse, Task};
 use super::feed::Watcher;
 use super::mailbox::News;
 use crate::db::Database;
-use crate::db::queries::log::{self, StoredEntry};
+use crate::db::queries::log;
 use crate::db::queries::{content, tasks::RowMark};
 use crate::error::{Error, Result};
-use crate::model::log::{Entry, Position};
+use crate::model::log::{Entry, LogRow, Position, Span};
 use crate::model::row::{FullTask, TaskRow};
 use crate::model::scope::Scope;
 
-/// A read asks for as many rows as should come to this size, judging by the last read's largest event.
+/// A read asks for as many versions as should come to this size, judging by the last read's largest.
 const BYTES_PER_READ: usize = 256 << 10;
 const FIRST_READ: i64 = 32;
 const LONGEST_READ: i64 = 512;
@@ -44,7 +44,7 @@ pub(crate) struct Follower {
     /// The task's row when `position` was the end of its log. `None` if there may be more to read.
     head: Option<RowMark>,
     ready: VecDeque<Entry>,
-    rows_per_read: i64,
+    versions_per_read: i64,
 }
 
 impl Follower {
@@ -66,7 +66,7 @@ impl Follower {
             position: row.position(),
             head: Some(RowMark::of(row)),
             ready: VecDeque::new(),
-            rows_per_read: FIRST_READ,
+            versions_per_read: FIRST_READ,
         }
     }
 
@@ -143,15 +143,15 @@ impl Follower {
 
     async fn read(&mut self) -> Result<()> {
         let after = self.position;
-        let read = log::entries(&self.db, &self.id, after.version, self.rows_per_read).await?;
+        let read = log::entries(&self.db, &self.id, after.version, self.versions_per_read).await?;
         let (row, mut stored) = read.ok_or_else(|| Error::not_found(&self.id))?;
         self.check_identity(&row)?;
-        let positions = Vec::from_iter(stored.iter().map(|entry| entry.position));
-        match continuity(after, &row, &positions) {
+        let spans = Vec::from_iter(stored.iter().map(|row| row.span));
+        match continuity(after, &row, &spans) {
             Continuity::UpToDate => self.head = Some(RowMark::of(&row)),
             Continuity::GoesOnTo(last) => {
-                stored.retain(|entry| entry.position.version > after.version);
-                self.ready = self.decode(stored)?;
+                stored.retain(|row| row.span.last.version > after.version);
+                self.ready = self.decode(&row, stored)?;
                 self.position = last;
                 self.head = (last == row.position()).then(|| RowMark::of(&row));
             }
@@ -166,15 +166,17 @@ impl Follower {
         Ok(())
     }
 
-    fn decode(&mut self, stored: Vec<StoredEntry>) -> Result<VecDeque<Entry>> {
-        let largest = stored.iter().filter_map(|it| it.event.as_ref()).map(String::len).max();
-        self.rows_per_read =
-            ((BYTES_PER_READ / largest.unwrap_or(0).max(1)) as i64).clamp(1, LONGEST_READ);
-        let decode = |StoredEntry { position, event }| {
-            let event = event.as_deref().map(serde_json::from_str).transpose();
-            Ok(Entry { position, event: event.map_err(|cause| Error::corrupt(&self.id, cause))? })
-        };
-        stored.into_iter().map(decode).collect()
+    fn decode(&mut self, task: &TaskRow, stored: Vec<LogRow>) -> Result<VecDeque<Entry>> {
+        let (mut entries, mut largest) = (VecDeque::new(), 1);
+        for row in stored {
+            let bytes = row.events.as_ref().map_or(0, String::len);
+            largest = largest.max(bytes / row.span.versions().max(1) as usize);
+            entries.extend(
+                row.entries(task)?.filter(|it| it.position.version > self.position.version),
+            );
+        }
+        self.versions_per_read = ((BYTES_PER_READ / largest) as i64).clamp(1, LONGEST_READ);
+        Ok(entries)
     }
 
     async fn read_snapshot(&mut self) -> Result<Task> {
@@ -207,21 +209,20 @@ enum Continuity {
     Expired,
 }
 
-/// `read` holds the positions of the entries that were read, from the version of `after` on.
-fn continuity(after: Position, row: &TaskRow, read: &[Position]) -> Continuity {
+/// `read` holds the rows that were read, from the version of `after` on.
+fn continuity(after: Position, row: &TaskRow, read: &[Span]) -> Continuity {
     if row.position() == after {
         return Continuity::UpToDate;
     }
-    let (own, later) = match read.split_first() {
-        Some((first, later)) if first.version == after.version => (Some(*first), later),
-        _ => (None, read),
-    };
-    let was_replaced = row.version <= after.version || own.is_some_and(|own| own != after);
+    let own = read.first().filter(|span| span.first <= after.version);
+    let was_replaced =
+        row.version <= after.version || own.is_some_and(|own| own.last.write_id != after.write_id);
     if was_replaced || row.events_from.is_none_or(|from| from > after.version + 1) {
         return Continuity::NeedsSnapshot;
     }
-    let last = later.last().filter(|last| last.version == after.version + later.len() as i64);
-    last.map_or(Continuity::Expired, |last| Continuity::GoesOnTo(*last))
+    let follow = |at: Position, span: &Span| (span.first <= at.version + 1).then_some(span.last);
+    let last = read.iter().try_fold(after, follow).filter(|last| *last != after);
+    last.map_or(Continuity::Expired, Continuity::GoesOnTo)
 }
 
 #[cfg(test)]
@@ -253,7 +254,20 @@ mod tests {
         {
             let row = stored(task(a2a::TaskState::Working)).row;
             let row = TaskRow { version, write_id, events_from, ..row };
-            assert_eq!(continuity(at(3), &row, read), expected, "case {case}");
+            let read = Vec::from_iter(read.iter().map(|&last| Span { first: last.version, last }));
+            assert_eq!(continuity(at(3), &row, &read), expected, "case {case}");
+        }
+        // It is in the middle of a shared row, or just before one.
+        let row = stored(task(a2a::TaskState::Working)).row;
+        let row = TaskRow { version: 9, events_from: Some(1), ..row };
+        let own = Position { version: 6, ..at(3) };
+        for (first, last, expected) in [
+            (2, own, GoesOnTo(own)),
+            (2, other(6), NeedsSnapshot),
+            (4, at(6), GoesOnTo(at(6))),
+            (5, at(6), Expired),
+        ] {
+            assert_eq!(continuity(at(3), &row, &[Span { first, last }]), expected);
         }
     }
 }

@@ -4,7 +4,7 @@ use a2a::{Task, TaskStatus};
 
 use super::body::Body;
 use super::delta::{Delta, EncodedDelta};
-use super::row::{Payload, TaskRow};
+use super::row::{ChangeRow, Payload, TaskRow};
 use super::time;
 
 /// What a change row costs beyond its text, so that many tiny ones are folded too.
@@ -35,6 +35,16 @@ impl TaskRow {
         };
         add(&mut self.message_count, delta.messages.len());
         add(&mut self.artifact_count, delta.artifacts.len());
+    }
+
+    /// Records that the latest version is a chunk. It is pending once it has its shared row.
+    pub(super) fn add_chunk(&mut self, growth: i64, is_new_artifact: bool) {
+        self.size += growth;
+        *self.artifact_count.get_or_insert(0) += i64::from(is_new_artifact);
+    }
+
+    pub(super) fn add_shared_row(&mut self, shared: &ChangeRow) {
+        self.pending_size += shared.len() as i64 + CHANGE_ROW_BYTES;
     }
 
     /// Records that the latest version is in the body.

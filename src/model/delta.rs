@@ -1,4 +1,4 @@
-//! The difference between two snapshots of a task, and applying it again.
+//! The difference between two snapshots of a task.
 
 use std::borrow::Cow;
 
@@ -108,8 +108,9 @@ impl<'a> Delta<'a> {
             artifacts: list_to_json(self.artifacts)?,
             artifact_edits: list_to_json(&self.edits)?,
         };
-        let mut growth = appended_size("history", &payload.history, before.message_count)
-            + appended_size("artifacts", &payload.artifacts, before.artifact_count);
+        let size = |list: &Option<String>| list.as_ref().map(|list| list.len() as i64);
+        let mut growth = appended_size("history", size(&payload.history), before.message_count)
+            + self.artifact_growth(size(&payload.artifacts), before)?;
         if let Some(status) = &payload.status {
             growth += status.len() as i64 - before.status_size;
         }
@@ -117,10 +118,20 @@ impl<'a> Delta<'a> {
             let old = self.old_metadata.map_or(Ok(-key_size("metadata")), json_size)?;
             growth += metadata.len() as i64 - old;
         }
-        for edit in &self.edits {
-            growth += edit.growth(&self.old_artifacts[edit.index])?;
-        }
         Ok(EncodedDelta { payload, growth, weight })
+    }
+
+    /// How much a chunk makes the task's JSON grow. Its event is what is stored, so it is not encoded.
+    pub fn chunk_growth(&self, before: &TaskRow) -> Result<i64> {
+        let added = (!self.artifacts.is_empty()).then(|| json_size(self.artifacts));
+        self.artifact_growth(added.transpose()?, before)
+    }
+
+    /// `added` is the size of the new artifacts as a JSON array.
+    fn artifact_growth(&self, added: Option<i64>, before: &TaskRow) -> Result<i64> {
+        let edited = self.edits.iter().map(|edit| edit.growth(&self.old_artifacts[edit.index]));
+        Ok(appended_size("artifacts", added, before.artifact_count)
+            + edited.sum::<Result<i64>>()?)
     }
 
     fn inspect(&self) -> Result<usize> {
@@ -152,9 +163,9 @@ fn list_to_json<T: Serialize>(items: &[T]) -> Result<Option<String>> {
     (!items.is_empty()).then(|| to_json(items)).transpose()
 }
 
-/// What appending the JSON array `list` adds to a field that has `count` items.
-fn appended_size(field: &str, list: &Option<String>, count: Option<i64>) -> i64 {
-    let Some(size) = list.as_ref().map(|list| list.len() as i64) else {
+/// What appending a JSON array of this `size` adds to a field that has `count` items.
+fn appended_size(field: &str, size: Option<i64>, count: Option<i64>) -> i64 {
+    let Some(size) = size else {
         return 0;
     };
     match count {
@@ -184,7 +195,7 @@ impl<'a> ArtifactEdit<'a> {
         Ok(header + run_size(&self.parts)? - run_size(&old.parts[self.keep..])?)
     }
 
-    fn apply(self, artifacts: &mut [Artifact]) -> Option<()> {
+    pub(super) fn apply(self, artifacts: &mut [Artifact]) -> Option<()> {
         let artifact = artifacts.get_mut(self.index).filter(|it| it.parts.len() >= self.keep)?;
         let mut parts = std::mem::take(&mut artifact.parts);
         parts.truncate(self.keep);
@@ -205,38 +216,5 @@ pub(super) fn header_of(artifact: &Artifact) -> Artifact {
         parts: Vec::new(),
         metadata: artifact.metadata.clone(),
         extensions: artifact.extensions.clone(),
-    }
-}
-
-/// A change row as it is read back: an array of these fields, in this order.
-#[derive(Deserialize)]
-pub(crate) struct Change {
-    pub version: i64,
-    status: Option<TaskStatus>,
-    metadata: Option<Metadata>,
-    messages: Option<Vec<Message>>,
-    artifacts: Option<Vec<Artifact>>,
-    edits: Option<Vec<ArtifactEdit<'static>>>,
-}
-
-impl Change {
-    /// `None` if it edits an artifact or a part that the task does not have.
-    pub fn apply(self, task: &mut Task) -> Option<()> {
-        if let Some(status) = self.status {
-            task.status = status;
-        }
-        if self.metadata.is_some() {
-            task.metadata = self.metadata;
-        }
-        if let Some(messages) = self.messages {
-            task.history.get_or_insert_default().extend(messages);
-        }
-        for edit in self.edits.into_iter().flatten() {
-            edit.apply(task.artifacts.as_mut()?)?;
-        }
-        if let Some(artifacts) = self.artifacts {
-            task.artifacts.get_or_insert_default().extend(artifacts);
-        }
-        Some(())
     }
 }

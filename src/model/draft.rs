@@ -1,19 +1,21 @@
-//! A running task in memory. Each event is applied in place and becomes a change row at once, so
-//! its cost does not grow with the task.
+//! A running task in memory. Each event is applied in place and stored as a change, so its cost does not
+//! grow with the task.
 
-use std::collections::HashMap;
+use std::iter;
 use std::mem;
 use std::slice;
 use std::sync::Arc;
 
 use a2a::{Artifact, Message, StreamResponse, Task, TaskState, TaskStatus};
 
-use super::body::{Body, labels, to_json};
+use super::body::{Body, json_size, labels, to_json};
+use super::chunks::ArtifactIndex;
 use super::delta::Delta;
 use super::event::status_update;
-use super::limits::{Inspection, check_size};
+use super::limits::{Inspection, check_size, check_task_bytes};
 use super::log::{Position, Segment};
 use super::mutation::{Content, Log};
+use super::packed::shared_row;
 use super::reason::Reason;
 use super::row::{ChangeRow, Payload, TaskRow};
 use super::time;
@@ -43,8 +45,7 @@ pub(crate) struct Draft {
     row: TaskRow,
     /// The position and the lease that the database has once all progress so far is committed.
     saved: (Position, Option<i64>),
-    /// Where the first artifact with each id is.
-    artifacts: HashMap<String, usize>,
+    artifacts: ArtifactIndex,
     max_task_bytes: usize,
     unsaved: Unsaved,
 }
@@ -52,7 +53,8 @@ pub(crate) struct Draft {
 /// The versions since progress was last taken.
 #[derive(Default)]
 struct Unsaved {
-    changes: Vec<ChangeRow>,
+    /// What each changed. `None` for a chunk, whose event says it.
+    payloads: Vec<Option<Payload>>,
     events: Vec<Option<StreamResponse>>,
     weight: usize,
     relabels: bool,
@@ -71,7 +73,7 @@ enum Rewrite {
 
 impl Draft {
     pub fn new(row: TaskRow, task: Arc<Task>, max_task_bytes: usize) -> Self {
-        let (saved, artifacts) = ((row.position(), row.lease_token), index(&task));
+        let (saved, artifacts) = ((row.position(), row.lease_token), ArtifactIndex::of(&task));
         Self { task, row, saved, artifacts, max_task_bytes, unsaved: Unsaved::default() }
     }
 
@@ -80,7 +82,7 @@ impl Draft {
     }
 
     pub fn has_artifact(&self, id: &str) -> bool {
-        self.artifacts.contains_key(id)
+        self.artifacts.find(id).is_some()
     }
 
     pub fn version(&self) -> i64 {
@@ -104,16 +106,17 @@ impl Draft {
     /// Applies one of the agent's events. A bare message joins the history.
     pub fn apply(&mut self, mut event: StreamResponse, now: i64) -> Result<(), Rejection> {
         self.fill_in(&mut event, now)?;
-        let (text, weight) = self.encode(&event)?;
+        let weight = self.weigh(&event)?;
         let payload = match &event {
-            StreamResponse::Task(task) => self.replace(task, now)?,
-            StreamResponse::StatusUpdate(update) => self.extend(Some(&update.status), None, now)?,
-            StreamResponse::Message(message) => self.extend(None, Some(message), now)?,
+            StreamResponse::Task(task) => Some(self.replace(task, now)?),
+            StreamResponse::StatusUpdate(it) => Some(self.extend(Some(&it.status), None, now)?),
+            StreamResponse::Message(message) => Some(self.extend(None, Some(message), now)?),
             StreamResponse::ArtifactUpdate(update) => {
-                self.add_artifact(&update.artifact, update.append == Some(true), now)?
+                self.add_chunk(&update.artifact, update.append == Some(true), now)?;
+                None
             }
         };
-        self.record(payload, Some((event, text)), weight);
+        self.record(payload, Some(event), weight);
         Ok(())
     }
 
@@ -123,9 +126,9 @@ impl Draft {
         let timestamp = Some(time::date_time(now));
         let status = TaskStatus { state: TaskState::Completed, message: None, timestamp };
         let event = StreamResponse::Message(reply.clone());
-        let (text, weight) = self.encode(&event)?;
+        let weight = self.weigh(&event)?;
         let payload = self.extend(Some(&status), Some(&reply), now)?;
-        self.record(payload, Some((event, text)), weight);
+        self.record(Some(payload), Some(event), weight);
         Ok(())
     }
 
@@ -146,9 +149,9 @@ impl Draft {
     ) -> Result<()> {
         let status = TaskStatus { state, message, timestamp: Some(time::date_time(now)) };
         let event = status_update(&self.row.id, &self.row.context_id, &status);
-        let (text, weight) = self.encode(&event)?;
+        let weight = self.weigh(&event)?;
         let payload = self.extend(Some(&status), None, now)?;
-        self.record(payload, Some((event, text)), weight);
+        self.record(Some(payload), Some(event), weight);
         Ok(())
     }
 
@@ -164,7 +167,7 @@ impl Draft {
     pub fn release(&mut self, now: i64) -> Result<()> {
         let row = next_row(&self.row, &Delta::default(), usize::MAX >> 1, now)?.0;
         self.row = TaskRow { lease_token: None, ..row };
-        self.record(Payload::default(), None, 0);
+        self.record(Some(Payload::default()), None, 0);
         Ok(())
     }
 
@@ -204,19 +207,21 @@ impl Draft {
         now: i64,
         is_due: fn(&TaskRow) -> bool,
     ) -> Result<Progress> {
-        let Unsaved { mut changes, events, weight, relabels, rewrite, cause } =
+        let Unsaved { payloads, events, weight, relabels, rewrite, cause } =
             mem::take(&mut self.unsaved);
         let (after, lease_token) = self.saved;
         let row = &mut self.row;
         if row.version != after.version {
             (row.write_id, row.updated_at) = (write_id, now);
         }
-        changes.iter_mut().for_each(|change| change.write_id = write_id);
         // The view of finished tasks reads only bodies, so an ending always folds.
-        let content = if rewrite.is_some() || row.ended_at.is_some() || is_due(row) {
+        let must_fold = rewrite.is_some() || row.ended_at.is_some();
+        // A body holds every change, so the events that come with one can all share a row.
+        let payloads = if must_fold { vec![None; events.len()] } else { payloads };
+        let changes = change_rows(row, payloads, &events)?;
+        let content = if must_fold || is_due(row) {
             let body = Body::encode(&self.task)?;
             row.set_body(&self.task, &body);
-            changes.iter_mut().for_each(|change| change.payload = Payload::default());
             let log = match rewrite {
                 Some(Rewrite::Diverged) => Log::Drop { through: i64::MAX },
                 _ => Log::Extend(changes.into()),
@@ -274,21 +279,21 @@ impl Draft {
         Ok(())
     }
 
-    fn encode(&self, event: &StreamResponse) -> Result<(String, usize)> {
+    /// Checks the event, and returns about how much memory it takes.
+    fn weigh(&self, event: &StreamResponse) -> Result<usize> {
         let mut inspection = Inspection::default();
         inspection.event(event)?;
-        let text = to_json(event)?;
-        if text.len() > 2 * self.max_task_bytes.max(self.row.size as usize).max(1 << 20) {
+        let limit = 2 * self.max_task_bytes.max(self.row.size as usize).max(1 << 20);
+        // JSON takes at most six bytes for one, so most events need not be measured.
+        if 8 * inspection.weight > limit && json_size(event)? as usize > limit {
             return Err(Error::Invalid("the event is far larger than a task may be".to_owned()));
         }
-        Ok((text, inspection.weight + size_of::<StreamResponse>()))
+        Ok(inspection.weight + size_of::<StreamResponse>())
     }
 
-    fn record(&mut self, payload: Payload, event: Option<(StreamResponse, String)>, weight: usize) {
-        let (event, text) = event.unzip();
-        let version = self.row.version;
-        self.row.events_from.get_or_insert(version);
-        self.unsaved.changes.push(ChangeRow { version, write_id: 0, payload, event: text });
+    fn record(&mut self, payload: Option<Payload>, event: Option<StreamResponse>, weight: usize) {
+        self.row.events_from.get_or_insert(self.row.version);
+        self.unsaved.payloads.push(payload);
         self.unsaved.events.push(event);
         self.unsaved.weight += weight;
     }
@@ -313,14 +318,9 @@ impl Draft {
         Ok(payload)
     }
 
-    fn add_artifact(
-        &mut self,
-        new: &Artifact,
-        append: bool,
-        now: i64,
-    ) -> Result<Payload, Rejection> {
+    fn add_chunk(&mut self, new: &Artifact, append: bool, now: i64) -> Result<(), Rejection> {
         let old = self.task.artifacts.as_deref().unwrap_or_default();
-        let found = self.artifacts.get(&new.artifact_id).copied();
+        let found = self.artifacts.find(&new.artifact_id);
         let delta = match (found, append) {
             (Some(index), true) => Delta::extending(old, index, new),
             (Some(index), false) => Delta::replacing(old, index, new),
@@ -331,23 +331,12 @@ impl Draft {
                 ));
             }
         };
-        let payload;
-        (self.row, payload) = next_row(&self.row, &delta, self.max_task_bytes, now)?;
-        let artifacts = Arc::make_mut(&mut self.task).artifacts.get_or_insert_default();
-        match (found.map(|index| &mut artifacts[index]), append) {
-            (Some(old), true) => {
-                old.parts.extend_from_slice(&new.parts);
-                if let Some(metadata) = new.metadata.clone() {
-                    old.metadata.get_or_insert_default().extend(metadata);
-                }
-            }
-            (Some(old), false) => *old = new.clone(),
-            (None, _) => {
-                self.artifacts.insert(new.artifact_id.clone(), artifacts.len());
-                artifacts.push(new.clone());
-            }
-        }
-        Ok(payload)
+        let growth = delta.chunk_growth(&self.row)?;
+        check_task_bytes(self.row.size + growth, self.max_task_bytes as i64)?;
+        self.row.next_version(self.row.write_id, now);
+        self.row.add_chunk(growth, found.is_none());
+        self.artifacts.apply(Arc::make_mut(&mut self.task), new.clone(), append);
+        Ok(())
     }
 
     fn replace(&mut self, task: &Task, now: i64) -> Result<Payload> {
@@ -363,7 +352,7 @@ impl Draft {
             self.unsaved.rewrite.get_or_insert(Rewrite::Replaced);
         }
         self.unsaved.relabels |= task.metadata != self.task.metadata;
-        (self.task, self.artifacts) = (Arc::new(task.clone()), index(task));
+        (self.task, self.artifacts) = (Arc::new(task.clone()), ArtifactIndex::of(task));
         Ok(payload)
     }
 }
@@ -381,7 +370,26 @@ fn next_row(
     Ok((row, encoded.payload))
 }
 
-fn index(task: &Task) -> HashMap<String, usize> {
-    let artifacts = task.artifacts.as_deref().unwrap_or_default().iter().enumerate();
-    artifacts.rev().map(|(index, artifact)| (artifact.artifact_id.clone(), index)).collect()
+/// The rows for the last versions of `row`. Neighbours without a payload share one.
+fn change_rows(
+    row: &mut TaskRow,
+    payloads: Vec<Option<Payload>>,
+    mut events: &[Option<StreamResponse>],
+) -> Result<Vec<ChangeRow>> {
+    let (mut changes, mut payloads) = (Vec::new(), payloads.into_iter().peekable());
+    while let Some(payload) = payloads.next() {
+        let sharing =
+            iter::from_fn(|| payloads.next_if(|next| payload.is_none() && next.is_none()));
+        let own;
+        (own, events) = events.split_at(1 + sharing.count());
+        let (version, write_id) = (row.version - events.len() as i64, row.write_id);
+        changes.push(match payload {
+            Some(payload) => {
+                let event = own[0].as_ref().map(to_json).transpose()?;
+                ChangeRow { version, write_id, payload, event }
+            }
+            None => shared_row(version, write_id, own).inspect(|it| row.add_shared_row(it))?,
+        });
+    }
+    Ok(changes)
 }

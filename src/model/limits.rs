@@ -85,10 +85,13 @@ pub(crate) fn check_size(
     let is_last_status = matches!(after.state, TaskState::Failed | TaskState::Canceled)
         && content(after) <= max_bytes.max(before.map_or(0, content))
         && after.size <= max_bytes.max(open_size) + LAST_STATUS_BYTES;
-    if after.size <= max_bytes || is_last_status {
+    if is_last_status { Ok(()) } else { check_task_bytes(after.size, max_bytes) }
+}
+
+pub(super) fn check_task_bytes(size: i64, max_bytes: i64) -> Result<()> {
+    if size <= max_bytes {
         return Ok(());
     }
-    let size = after.size;
     Err(Error::Invalid(format!("the task would be {size} bytes of JSON; the limit is {max_bytes}")))
 }
 

@@ -2,7 +2,9 @@
 
 use a2a::StreamResponse;
 
+use super::packed::PackedEvents;
 use super::row::TaskRow;
+use crate::error::{Error, Result};
 
 /// A place in a task's log. A failover can use a version again, so it names the write too.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -22,6 +24,43 @@ impl TaskRow {
 pub(crate) struct Entry {
     pub position: Position,
     pub event: Option<StreamResponse>,
+}
+
+/// The versions that one change row stands for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Span {
+    pub first: i64,
+    pub last: Position,
+}
+
+impl Span {
+    pub fn versions(self) -> i64 {
+        self.last.version - self.first + 1
+    }
+}
+
+/// What a reader of the log needs of a change row.
+pub(crate) struct LogRow {
+    pub span: Span,
+    pub is_shared: bool,
+    /// As JSON.
+    pub events: Option<String>,
+}
+
+impl LogRow {
+    pub fn entries(self, task: &TaskRow) -> Result<impl Iterator<Item = Entry>> {
+        let damaged = |cause| Error::corrupt(&task.id, cause);
+        let (Span { first, last }, json) = (self.span, self.events.as_deref().unwrap_or("null"));
+        let events = match self.is_shared {
+            true => serde_json::from_str::<PackedEvents>(json)
+                .map_err(damaged)?
+                .unpack(self.span.versions(), &task.id, &task.context_id)
+                .ok_or_else(|| Error::corrupt(&task.id, "its events do not fit their versions"))?,
+            false => vec![serde_json::from_str(json).map_err(damaged)?],
+        };
+        let positions = (first..).map(move |version| Position { version, ..last });
+        Ok(positions.zip(events).map(|(position, event)| Entry { position, event }))
+    }
 }
 
 /// The versions that one write of a run made, which readers in its process get from memory.

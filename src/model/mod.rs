@@ -5,6 +5,8 @@
 mod accounting;
 pub(crate) mod belongings;
 pub(crate) mod body;
+pub(crate) mod change;
+mod chunks;
 pub(crate) mod cursor;
 pub(crate) mod delivery;
 pub(crate) mod delta;
@@ -21,6 +23,7 @@ pub(crate) mod merge;
 pub(crate) mod mutation;
 pub(crate) mod offer;
 pub(crate) mod outline;
+mod packed;
 pub(crate) mod plan;
 pub(crate) mod push;
 pub(crate) mod query;

@@ -145,12 +145,12 @@ impl Payload {
     }
 }
 
-/// A row of `a2a_task_changes`: what one version changed, and the event that subscribers get.
+/// A row of `a2a_task_changes`: what one version changed, and the event that subscribers get. A shared
+/// one has the last of its versions. See `packed.rs`.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct ChangeRow {
     pub version: i64,
     pub write_id: i64,
-    /// Empty where the same commit wrote the body.
     pub payload: Payload,
     pub event: Option<String>,
 }

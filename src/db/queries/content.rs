@@ -7,7 +7,7 @@ use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
-use crate::model::delta::Change;
+use crate::model::change::apply_changes;
 use crate::model::limits::is_key;
 use crate::model::query::Parts;
 use crate::model::row::{FullTask, Stamp, StampedTask};
@@ -38,6 +38,10 @@ pub(super) fn content_columns(parts: Parts) -> String {
     columns_through(parts, if parts.artifacts { "t.version" } else { "t.listed_version" })
 }
 
+/// Whether the change row `c` is a shared one. It then has the count of its versions in place of edits,
+/// which are never this short.
+pub(super) const IS_SHARED: &str = "octet_length(c.artifact_edits) < 16";
+
 pub(super) const STAMP_COLUMNS: &str = "t.created_at, t.version, t.revision";
 
 fn columns_through(parts: Parts, through: &str) -> String {
@@ -48,9 +52,15 @@ fn columns_through(parts: Parts, through: &str) -> String {
     let (artifacts, added_artifacts) = match parts.artifacts {
         true => (
             "b.artifacts",
-            "coalesce(c.artifacts, 'null') || ',' || coalesce(c.artifact_edits, 'null')",
+            format!(
+                "CASE WHEN {IS_SHARED} THEN 'null,null,' || c.artifact_edits || ',' || c.event \
+                 ELSE coalesce(c.artifacts, 'null') || ',' || coalesce(c.artifact_edits, 'null') END"
+            ),
         ),
-        false => ("CAST(NULL AS TEXT)", "'null,null'"),
+        false => (
+            "CAST(NULL AS TEXT)",
+            format!("'null,null,' || CASE WHEN {IS_SHARED} THEN c.artifact_edits ELSE 'null' END"),
+        ),
     };
     format!(
         "t.id, t.owner, t.context_id, t.status_time, b.status, b.metadata, {history}, {artifacts}, \
@@ -105,23 +115,14 @@ fn assemble(id: &str, row: &Row) -> Result<Task, String> {
         history: parse(row, column::HISTORY, "history")?,
         artifacts: parse(row, column::ARTIFACTS, "artifacts")?,
     };
-    let mut changes: Vec<Change> = match row.optional_text(column::CHANGES) {
+    let changes = match row.optional_text(column::CHANGES) {
         Ok(None) => Vec::new(),
         Ok(Some(joined)) => serde_json::from_str(&format!("[{joined}]"))
             .map_err(|cause| format!("its changes do not decode: {cause}"))?,
         Err(cause) => return Err(cause.to_string()),
     };
     let expected = row.int(column::CHANGE_COUNT).map_err(|cause| cause.to_string())?.max(0);
-    if changes.len() as i64 != expected {
-        return Err(format!("it has {} of its {expected} pending changes", changes.len()));
-    }
-    changes.sort_unstable_by_key(|change| change.version);
-    for change in changes {
-        let version = change.version;
-        let applied = change.apply(&mut task);
-        applied.ok_or_else(|| format!("its change to version {version} does not fit it"))?;
-    }
-    Ok(task)
+    apply_changes(&mut task, changes, expected).map(|()| task)
 }
 
 fn parse<T: DeserializeOwned>(row: &Row, column: usize, name: &str) -> Result<Option<T>, String> {

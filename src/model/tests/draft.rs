@@ -4,12 +4,12 @@ use a2a::TaskArtifactUpdateEvent;
 
 use super::*;
 use crate::model::body::Body;
-use crate::model::delta::Change;
+use crate::model::change::apply_changes;
 use crate::model::draft::Rejection;
-use crate::model::log::Position;
+use crate::model::log::{LogRow, Position, Span};
 use crate::model::mutation::Log;
 use crate::model::reason::Reason;
-use crate::model::row::{ChangeRow, Payload};
+use crate::model::row::ChangeRow;
 use crate::model::time::date_time;
 use crate::model::write::Progress;
 
@@ -61,20 +61,42 @@ fn written(progress: &Progress) -> (&'static str, &[ChangeRow]) {
     }
 }
 
+fn shared_versions(change: &ChangeRow) -> Option<i64> {
+    change.payload.artifact_edits.as_ref()?.parse().ok()
+}
+
+/// What a follower reads from the write's change rows.
+fn logged(progress: &Progress) -> Vec<(Position, Option<StreamResponse>)> {
+    let entries = written(progress).1.iter().flat_map(|change| {
+        let (last, versions) = (
+            Position { version: change.version, write_id: change.write_id },
+            shared_versions(change),
+        );
+        let span = Span { first: last.version + 1 - versions.unwrap_or(1), last };
+        let row = LogRow { span, is_shared: versions.is_some(), events: change.event.clone() };
+        row.entries(&progress.row).unwrap()
+    });
+    entries.map(|entry| (entry.position, entry.event)).collect()
+}
+
 /// Checks that a reader who had `before` gets `expected` from the write, and that its row agrees.
 #[track_caller]
 fn assert_stores(before: &Task, progress: &Progress, expected: &Task) {
     let changes = written(progress).1;
     if let Content::Fold { body, .. } = &progress.content {
         assert_eq!(**body, Body::encode(expected).unwrap().payload);
-        assert!(changes.iter().all(|change| change.payload == Payload::default()));
     } else {
-        let mut read = before.clone();
-        for change in changes {
-            let columns = change.payload.columns().map(|text| text.unwrap_or("null")).join(",");
-            let json = format!("[{},{columns}]", change.version);
-            serde_json::from_str::<Change>(&json).unwrap().apply(&mut read).unwrap();
-        }
+        let as_read = |change: &ChangeRow| {
+            let columns = match (shared_versions(change), &change.event) {
+                (Some(versions), Some(events)) => {
+                    format!("{}{versions},{events}", "null,".repeat(5))
+                }
+                _ => change.payload.columns().map(|text| text.unwrap_or("null")).join(","),
+            };
+            serde_json::from_str(&format!("[{},{columns}]", change.version)).unwrap()
+        };
+        let (mut read, versions) = (before.clone(), progress.row.version - progress.after.version);
+        apply_changes(&mut read, changes.iter().map(as_read).collect(), versions).unwrap();
         assert_eq!(&read, expected);
     }
     assert_eq!(
@@ -230,18 +252,45 @@ fn progress_has_each_version_once_with_its_event() {
         let progress = draft.take_progress(write_id, NOW).unwrap();
         assert_eq!((progress.after, progress.lease_token), (after, Some(TOKEN)));
         assert_eq!((progress.row.updated_at, progress.row.events_from), (NOW, Some(2)));
-        let rows =
-            written(&progress).1.iter().map(|it| (it.version, it.write_id, it.event.clone()));
-        let expected = (after.version + 1..)
-            .zip(&events)
-            .map(|(version, event)| (version, write_id, serde_json::to_string(event).ok()));
-        assert_eq!(Vec::from_iter(rows), Vec::from_iter(expected));
+        let positions = (after.version + 1..).map(|version| Position { version, write_id });
+        assert_eq!(logged(&progress), Vec::from_iter(positions.zip(events.clone().map(Some))));
         let segment = progress.segment.unwrap();
         assert_eq!((segment.after, segment.write_id, segment.weight), (after, write_id, weight));
         assert_eq!(segment.events, events.map(Some));
 
         after = Position { version: after.version + 2, write_id };
         assert_eq!(progress.row.position(), after);
+    }
+}
+
+#[test]
+fn chunks_share_a_row_and_read_back_as_they_were_emitted() {
+    let tags = || serde_json::from_value(json!({"k": 1})).unwrap();
+    let more = |text| chunk(named("a", &[text]), Some(true));
+    let chunks = [
+        chunk(named("a", &["once"]), None),
+        more("2"),
+        chunk(named("b", &["3"]), Some(false)),
+        more("4"),
+        TaskArtifactUpdateEvent { last_chunk: Some(false), ..more("5") },
+        TaskArtifactUpdateEvent { metadata: tags(), ..more("6") },
+        chunk(Artifact { name: Some("n".to_owned()), ..named("a", &["7"]) }, Some(true)),
+        chunk(Artifact { metadata: tags(), ..named("a", &["8"]) }, Some(true)),
+        chunk(named("b", &["9"]), None),
+        chunk(named("b", &["10"]), None),
+    ];
+    // An ending folds, so every event of its commit shares one row.
+    for (state, rows) in [(Working, 3), (Completed, 1)] {
+        let mut events = Vec::from(chunks.clone().map(StreamResponse::ArtifactUpdate));
+        events.insert(0, status_update("t", "c", &stamped(Working, THEN)));
+        events.push(status_update("t", "c", &stamped(state, THEN)));
+        let mut draft = draft_of(&running(task(Submitted)));
+        events.iter().for_each(|event| draft.apply(event.clone(), NOW).unwrap());
+        let progress = take_progress(&mut draft);
+        assert_stores(&task(Submitted), &progress, draft.task());
+        assert_eq!(Vec::from_iter(logged(&progress).into_iter().filter_map(|it| it.1)), events);
+        let changes = written(&progress).1;
+        assert_eq!((changes.len(), format!("{changes:?}").matches("once").count()), (rows, 1));
     }
 }
 
