@@ -460,7 +460,7 @@ BEGIN
                     THEN coalesce(refused_since_ms, now_ms) END,
                 checkpoint_version = CASE WHEN (edit -> 'is_resumable')::boolean
                     THEN coalesce(job.checkpoint_version, checkpoint_version) END,
-                checkpoint = coalesce(job.checkpoint, checkpoint),
+                checkpoint = coalesce(job.checkpoint, checkpoint), request = coalesce(job.request, request),
                 checkpoint_task = CASE WHEN job.checkpoint_version IS NULL
                     THEN coalesce(job.checkpoint_task, checkpoint_task) END
             WHERE task_id = task;

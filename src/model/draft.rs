@@ -77,7 +77,7 @@ impl Draft {
         Self { task, row, saved, artifacts, max_task_bytes, unsaved: Unsaved::default() }
     }
 
-    pub fn task(&self) -> &Task {
+    pub fn task(&self) -> &Arc<Task> {
         &self.task
     }
 

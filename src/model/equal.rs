@@ -24,6 +24,10 @@ impl<T: Same> Same for [T] {
     }
 }
 
+pub(crate) fn starts_with(history: &[Message], start: &[Message]) -> bool {
+    common_prefix(history, start) == start.len()
+}
+
 pub(super) fn common_prefix<T: Same>(old: &[T], new: &[T]) -> usize {
     old.iter().zip(new).take_while(|(old, new)| old.same(new)).count()
 }

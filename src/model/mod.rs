@@ -11,7 +11,7 @@ pub(crate) mod cursor;
 pub(crate) mod delivery;
 pub(crate) mod delta;
 pub(crate) mod draft;
-mod equal;
+pub(crate) mod equal;
 pub(crate) mod event;
 pub(crate) mod fate;
 pub(crate) mod json;

@@ -129,10 +129,12 @@ impl WholeJob {
 }
 
 /// The stored form of a request, without its headers. Later versions must still read it.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct RequestJson {
-    pub message: Message,
+    /// Left out while the task's history has it, so that a large one is stored once. See [`message_index`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<Message>,
     pub metadata: Option<Metadata>,
     pub tenant: Option<String>,
     pub is_streaming: bool,
@@ -140,9 +142,7 @@ pub(crate) struct RequestJson {
 
 impl RequestJson {
     pub fn encode(&self, max_bytes: usize) -> Result<String> {
-        let mut inspection = Inspection::default();
-        inspection.task_metadata(self.metadata.as_ref())?;
-        inspection.history(std::slice::from_ref(&self.message))?;
+        Inspection::default().task_metadata(self.metadata.as_ref())?;
         match to_json(self)? {
             json if json.len() <= max_bytes => Ok(json),
             _ => Err(Error::Invalid("the request is larger than a task may be".to_owned())),
@@ -162,6 +162,25 @@ pub(crate) fn decode<T: DeserializeOwned>(task_id: &str, what: &str, json: &[u8]
 pub(crate) struct Prior {
     pub status: TaskStatus,
     pub message_count: Option<i64>,
+}
+
+/// The message of `status`, unless `history` has it. An answer puts it there, before itself.
+pub(super) fn unlisted_question<'a>(
+    status: &'a TaskStatus,
+    history: &[Message],
+) -> Option<&'a Message> {
+    let question = status.message.as_ref()?;
+    history.iter().all(|seen| seen.message_id != question.message_id).then_some(question)
+}
+
+/// Where in `history` a turn's message was put. `prior` is `None` if that message made the task.
+pub(crate) fn message_index(history: &[Message], prior: Option<&Prior>) -> usize {
+    let Some(Prior { status, message_count }) = prior else {
+        return 0;
+    };
+    let count = message_count.unwrap_or(0) as usize;
+    count
+        + usize::from(unlisted_question(status, history.get(..count).unwrap_or_default()).is_some())
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -188,6 +207,8 @@ pub(crate) enum RunEdit {
         row: RunRow,
         #[serde(flatten)]
         checkpoint: Option<CheckpointEdit>,
+        /// Replaces the stored one.
+        request: Option<String>,
     },
     Restore(Box<WholeJob>),
     /// Ends the turn and keeps only its checkpoint. See [`Self::awaiting`] and [`Self::stopping`].
@@ -241,6 +262,7 @@ impl RunEdit {
     pub fn request(&self) -> Option<&str> {
         match self {
             Self::Put { stored_request, .. } => stored_request.as_ref().map(|it| &*it.request),
+            Self::Update { request, .. } => request.as_deref(),
             Self::Restore(job) => job.request.as_deref(),
             _ => None,
         }
@@ -253,13 +275,16 @@ impl RunEdit {
             Self::Put { stored_request: Some(it), .. } => {
                 it.request.len() + len(&it.headers) + len(&it.prior)
             }
-            Self::Update { checkpoint: Some(edit), .. } => match edit {
-                CheckpointEdit::Move { checkpoint, .. } => len(checkpoint),
-                CheckpointEdit::Keep { checkpoint_task } => checkpoint_task.len(),
-            },
+            Self::Update { checkpoint, request, .. } => {
+                len(request)
+                    + checkpoint.as_ref().map_or(0, |edit| match edit {
+                        CheckpointEdit::Move { checkpoint, .. } => len(checkpoint),
+                        CheckpointEdit::Keep { checkpoint_task } => checkpoint_task.len(),
+                    })
+            }
             Self::Restore(job) => job.len(),
             Self::Close { cancel, .. } => len(cancel),
-            Self::Put { .. } | Self::Update { .. } | Self::Delete => 0,
+            Self::Put { .. } | Self::Delete => 0,
         }
     }
 }

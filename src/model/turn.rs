@@ -11,7 +11,9 @@ use super::plan::{Plan, PlanError, Planned, Planner, loaded};
 use super::push::{PushEdit, PushRow};
 use super::receipt::ReceiptEdit;
 use super::row::TaskRow;
-use super::run::{Accept, CancelRequest, JobState, Prior, RunEdit, RunRow, StoredRequest};
+use super::run::{
+    Accept, CancelRequest, JobState, Prior, RunEdit, RunRow, StoredRequest, unlisted_question,
+};
 use super::signal::{SignalEdit, SignalRow, SignalTally};
 use super::state::is_interrupted;
 use super::time;
@@ -59,11 +61,7 @@ impl Planner<'_> {
         };
         let mut task = loaded(view)?.clone();
         let history = task.history.get_or_insert_default();
-        if let Some(question) = &task.status.message
-            && history.iter().all(|seen| seen.message_id != question.message_id)
-        {
-            history.push(question.clone());
-        }
+        history.extend(unlisted_question(&task.status, history).cloned());
         history.push(accept.message.clone());
         let prior = Prior { status: task.status.clone(), message_count: view.row.message_count };
         // A client that still saw the question would think that its answer was lost.

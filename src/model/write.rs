@@ -205,7 +205,7 @@ impl Progress {
             row: TaskRow { lease_token: Some(token), ..stored.clone() },
             content: Content::Unchanged,
             labels: None,
-            run: Some(RunEdit::Update { row: run, checkpoint: None }),
+            run: Some(RunEdit::Update { row: run, checkpoint: None, request: None }),
             receipt: None,
             consumes_signal: false,
             last_error: None,

@@ -176,6 +176,7 @@ impl Acceptor {
                 }
             }
         }
+        let short_request = run.is_resumable.then(|| turn.request.shortened(&task, prior.as_ref()));
         let SendRequest { message, info, is_streaming } = turn.request;
         let (failure, failure_watch) = failure::channel();
         let start = RunStart {
@@ -190,6 +191,7 @@ impl Acceptor {
             prior_status: prior.map(|prior| prior.status),
             message,
             info,
+            short_request,
             memory,
             failure: Some(failure),
         };

@@ -233,7 +233,10 @@ impl Canceler {
             };
             if let Some(event) = to_store(event, &draft.task().status, keep) {
                 draft.apply(event, clock::now())?;
-                store.update_whole(draft.task().clone()).await.map_err(RunError::from_store)?;
+                store
+                    .update_whole(Task::clone(draft.task()))
+                    .await
+                    .map_err(RunError::from_store)?;
             }
             if is_last {
                 break;

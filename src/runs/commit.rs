@@ -120,7 +120,7 @@ impl Committer {
 /// checkpoint can then no longer be rebuilt from the body and the change rows.
 fn folds_past_checkpoint(progress: &Progress) -> bool {
     matches!(progress.content, Content::Fold { .. })
-        && matches!(&progress.run, Some(RunEdit::Update { row, checkpoint: None }) if row.is_resumable)
+        && matches!(&progress.run, Some(RunEdit::Update { row, checkpoint: None, .. }) if row.is_resumable)
 }
 
 fn committed(id: &str, outcome: Outcome) -> Result<Committed> {

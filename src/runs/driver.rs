@@ -25,7 +25,7 @@ use super::leases::{Lease, Leases, until_lost};
 use super::lines::Lines;
 use super::queue::QueuePlace;
 use super::recovery::Recovery;
-use super::request::RequestInfo;
+use super::request::{RequestInfo, ShortRequest};
 use super::rewind::SavedRun;
 use super::sharing::{GrantRequest, Sharing};
 use super::step::{Step, StepKind};
@@ -77,6 +77,7 @@ pub(super) struct RunStart {
     pub prior_status: Option<TaskStatus>,
     pub message: Message,
     pub info: RequestInfo,
+    pub short_request: Option<ShortRequest>,
     /// What the agent is shown of the task, as its context's `stored_task`.
     pub shown_task: Option<Task>,
     pub memory: RunMemory,
@@ -143,7 +144,7 @@ impl RunDriver {
         let checkpoint = start.memory.checkpoint.clone();
         let run_context = RunContext::new(store, identity, &stored, start.memory, Some(opener));
         let context = info.clone().into_context(&stored, Some(start.message), start.shown_task);
-        let driver = Box::new(Self {
+        let mut driver = Box::new(Self {
             kit: kit.clone(),
             lease: start.lease,
             next_lease: None,
@@ -166,6 +167,7 @@ impl RunDriver {
             failure: start.failure,
             exit: None,
         });
+        driver.turn.short_request = start.short_request;
         tokio::spawn(driver.run(start.watcher));
     }
 

@@ -5,8 +5,9 @@ use a2a::{Message, Task};
 use a2a_server::{ExecutorContext, ServiceParams, User};
 
 use crate::model::body::to_json;
+use crate::model::equal::starts_with;
 use crate::model::row::{Metadata, TaskRow};
-use crate::model::run::{Prior, RequestJson, StoredRequest, decode};
+use crate::model::run::{Prior, RequestJson, StoredRequest, decode, message_index};
 use crate::{Error, Result, SqlTaskStore};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -57,9 +58,8 @@ impl SendRequest {
     ) -> Result<StoredRequest> {
         let RequestInfo { mut params, tenant, metadata } = self.info.clone();
         params.retain(|name, _| header_names.iter().any(|it| it.eq_ignore_ascii_case(name)));
-        let (message, is_streaming) = (self.message.clone(), self.is_streaming);
-        let shared = &store.shared;
-        let request = RequestJson { message, metadata, tenant, is_streaming }
+        let (shared, is_streaming) = (&store.shared, self.is_streaming);
+        let request = RequestJson { message: None, metadata, tenant, is_streaming }
             .encode(shared.options.max_task_bytes)?;
         let headers = to_json(&params)?;
         if headers.len() > MAX_HEADER_BYTES {
@@ -70,13 +70,20 @@ impl SendRequest {
         Ok(StoredRequest { request, key_id: key_id.flatten(), headers, ..StoredRequest::default() })
     }
 
+    /// Also returns what the run must keep, if the stored request has no message of its own.
     pub(super) fn from_stored(
         store: &SqlTaskStore,
-        task_id: &str,
+        task: &Task,
+        prior: Option<&Prior>,
         stored: &StoredRequest,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Option<ShortRequest>)> {
+        let (task_id, history) = (&task.id, task.history.as_deref().unwrap_or_default());
         let RequestJson { message, metadata, tenant, is_streaming } =
             decode(task_id, "request", stored.request.as_bytes())?;
+        let is_short = message.is_none();
+        let message = message.or_else(|| history.get(message_index(history, prior)).cloned());
+        let message =
+            message.ok_or_else(|| Error::corrupt(task_id, "its run's message is gone"))?;
         let params = match &stored.headers {
             Some(sealed) => {
                 let key_id = stored.key_id.as_deref();
@@ -85,7 +92,52 @@ impl SendRequest {
             }
             None => ServiceParams::default(),
         };
-        Ok(Self { message, info: RequestInfo { params, tenant, metadata }, is_streaming })
+        let request =
+            Self { message, info: RequestInfo { params, tenant, metadata }, is_streaming };
+        let short = is_short.then(|| request.shortened(task, prior));
+        Ok((request, short))
+    }
+
+    /// `task` already holds the message.
+    pub(super) fn shortened(&self, task: &Task, prior: Option<&Prior>) -> ShortRequest {
+        let RequestInfo { tenant, metadata, .. } = &self.info;
+        let (tenant, metadata) = (tenant.clone(), metadata.clone());
+        ShortRequest {
+            json: RequestJson { message: None, metadata, tenant, is_streaming: self.is_streaming },
+            message_index: message_index(task.history.as_deref().unwrap_or_default(), prior),
+            is_unsaved: false,
+        }
+    }
+}
+
+/// A stored request that leaves its message to the task's history. If the agent rewrites that history, the
+/// same commit must store the request whole.
+pub(super) struct ShortRequest {
+    json: RequestJson,
+    message_index: usize,
+    is_unsaved: bool,
+}
+
+impl ShortRequest {
+    /// Call it when an event has replaced the task.
+    pub fn note_replaced(&mut self, before: &Task, after: &Task) {
+        let [before, after] = [before, after].map(|it| it.history.as_deref().unwrap_or_default());
+        if let Some(start) = before.get(..=self.message_index)
+            && self.json.message.is_none()
+            && !starts_with(after, start)
+        {
+            (self.json.message, self.is_unsaved) = (start.last().cloned(), true);
+        }
+    }
+
+    /// Call it when the database has lost some of the run's commits.
+    pub fn note_lost_commits(&mut self) {
+        self.is_unsaved = self.json.message.is_some();
+    }
+
+    /// The request as JSON, if the next commit must store it.
+    pub fn take_unsaved(&mut self) -> Result<Option<String>> {
+        std::mem::take(&mut self.is_unsaved).then(|| to_json(&self.json)).transpose()
     }
 }
 

@@ -8,7 +8,7 @@ use a2a::Task;
 use super::claim::ClaimedRun;
 use super::context::RunMemory;
 use super::driver::{DriverKit, RunStart};
-use super::request::{SendRequest, shown_at_start};
+use super::request::{SendRequest, ShortRequest, shown_at_start};
 use super::rewind::SavedRun;
 use super::tied::TiedRuns;
 use crate::db::Backoff;
@@ -58,7 +58,7 @@ impl Resumer {
                 .map(|()| None);
         }
         let mut backoff = Backoff::default();
-        let (request, SavedRun { task, saved, prior, .. }) = loop {
+        let (request, short_request, SavedRun { task, saved, prior, .. }) = loop {
             match self.begin(&mut claim).await {
                 Ok(beginning) => break beginning,
                 Err(Error::Conflict { .. }) => return Ok(None),
@@ -78,12 +78,13 @@ impl Resumer {
             info.params = kept.params;
             failure
         });
+        let is_resumable = run.is_resumable;
         let memory = RunMemory {
             attempt: run.attempt,
             retries: run.retries,
             checkpoint: saved.checkpoint.map(Arc::from),
             previous_checkpoint: saved.previous_checkpoint.map(Arc::from),
-            lacks_previous: prior.is_some() && !run.is_resumable,
+            lacks_previous: prior.is_some() && !is_resumable,
             signal: saved.signal.map(Arc::from),
         };
         Ok(Some(RunStart {
@@ -101,19 +102,28 @@ impl Resumer {
             prior_status: prior.map(|prior| prior.status),
             message,
             info,
+            short_request: short_request.filter(|_| is_resumable),
             memory,
             failure,
         }))
     }
 
     /// [`Error::Conflict`] means that the lease is lost.
-    async fn begin(&self, claim: &mut ClaimedRun) -> Result<(SendRequest, SavedRun)> {
+    async fn begin(
+        &self,
+        claim: &mut ClaimedRun,
+    ) -> Result<(SendRequest, Option<ShortRequest>, SavedRun)> {
         let (committer, id) = (&self.kit.committer, &claim.lease.task_id);
         let mut run = SavedRun::read(committer, id, claim.lease.token).await?;
         claim.stored = run.row.clone();
-        let request = SendRequest::from_stored(&committer.store, id, &run.saved.stored_request)?;
+        let (request, short_request) = SendRequest::from_stored(
+            &committer.store,
+            &run.task,
+            run.prior.as_ref(),
+            &run.saved.stored_request,
+        )?;
         run.rewind(committer, &claim.run).await?;
         claim.stored = run.row.clone();
-        Ok((request, run))
+        Ok((request, short_request, run))
     }
 }

@@ -72,7 +72,8 @@ impl SavedRun {
         let progress = draft.take_progress(random_id(), now())?;
         let checkpoint =
             CheckpointEdit::Move { checkpoint_version: progress.row.version, checkpoint: None };
-        let run = Some(RunEdit::Update { row: run.clone(), checkpoint: Some(checkpoint) });
+        let run =
+            Some(RunEdit::Update { row: run.clone(), checkpoint: Some(checkpoint), request: None });
         self.row = committer.commit_or_lose(&self.row, Progress { run, cause, ..progress }).await?;
         Ok(())
     }

@@ -10,6 +10,7 @@ use a2a::{A2AError, Role, StreamResponse, Task, TaskState, TaskStatus};
 use tokio::time::Instant;
 
 use super::failure::RunError;
+use super::request::ShortRequest;
 use super::sharing::{AgentTransaction, Sharing};
 use super::step::{StateJson, Step, StepKind};
 use crate::engine::clock::{now, random_id};
@@ -76,6 +77,8 @@ pub(super) struct TurnDraft {
     run_deadline: Option<Instant>,
     input_deadline: Option<Instant>,
     pub sharing: Sharing,
+    /// `None` if the run has no stored request, or a whole one.
+    pub short_request: Option<ShortRequest>,
 }
 
 /// What the agent has emitted so far. A2A allows one bare message or a task's events, but not both.
@@ -144,6 +147,7 @@ impl TurnDraft {
             run_deadline: run.deadline_in_ms.map(after_ms),
             input_deadline: input_wait.map(|wait| Instant::now() + wait),
             sharing: Sharing::None,
+            short_request: None,
             draft: Draft::new(stored, task, rules.max_task_bytes),
             run,
         }
@@ -316,6 +320,13 @@ impl TurnDraft {
                 self.draft.apply(reply, now())?;
                 self.restore_hidden_status().map_err(Rejection::from)?;
             }
+            (_, event @ StreamResponse::Task(_)) => {
+                let before = self.draft.task().clone();
+                self.draft.apply(event, now())?;
+                self.short_request
+                    .iter_mut()
+                    .for_each(|it| it.note_replaced(&before, self.draft.task()));
+            }
             (_, event) => self.draft.apply(event, now())?,
         }
         self.output = if is_message { Output::BareMessage } else { Output::TaskEvents };
@@ -396,6 +407,7 @@ impl TurnDraft {
     /// Makes the next commit write the whole task over `stored`, which lacks earlier commits.
     pub fn overwrite(&mut self, stored: &TaskRow) {
         self.draft.overwrite(stored);
+        self.short_request.iter_mut().for_each(ShortRequest::note_lost_commits);
         self.written_has_asked = None;
     }
 
@@ -435,8 +447,10 @@ impl TurnDraft {
         // A fold must first copy the task at the checkpoint into the job.
         let folds = self.run.is_resumable && matches!(progress.content, Content::Fold { .. });
         let run = if is_open {
-            let has_run_changed = is_outdated || checkpoint.is_some() || folds;
-            has_run_changed.then(|| RunEdit::Update { row: self.run.clone(), checkpoint })
+            let request =
+                self.short_request.as_mut().map_or(Ok(None), ShortRequest::take_unsaved)?;
+            let has_run_changed = is_outdated || checkpoint.is_some() || request.is_some() || folds;
+            has_run_changed.then(|| RunEdit::Update { row: self.run.clone(), checkpoint, request })
         } else {
             let left = self.input_deadline.map(|at| at - Instant::now());
             let left = left.or(self.rules.await_input_for);

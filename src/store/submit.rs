@@ -113,15 +113,12 @@ impl CheckedSubmission {
             config.task_id.clone_from(&id);
             store.push_configs().deliverable_row(&mut config)
         });
-        let request = RequestJson { message, metadata: None, tenant: None, is_streaming: false };
-        let stored_request = request.encode(store.shared.options.max_task_bytes)?;
+        let stored_request = RequestJson::default().encode(store.shared.options.max_task_bytes)?;
         let queued =
             RunRow { agent: agent.clone(), is_resumable: true, ..RunRow::default() }.queued();
         let accept = Accept {
-            new_context: Some(
-                request.message.context_id.clone().unwrap_or_else(a2a::new_context_id),
-            ),
-            message: request.message,
+            new_context: Some(message.context_id.clone().unwrap_or_else(a2a::new_context_id)),
+            message,
             run: match at {
                 Some(time) => WakeTime::At(time).put_to_sleep(queued),
                 None => queued,

@@ -159,10 +159,9 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (
             WriteStatement::DropRequest,
             exists
-                && matches!(
-                    run,
-                    Some(RunEdit::Put { .. } | RunEdit::Restore(_) | RunEdit::Close { .. })
-                ),
+                && run.is_some_and(|it| {
+                    !matches!(it, RunEdit::Update { request: None, .. } | RunEdit::Delete)
+                }),
         ),
         (WriteStatement::AddRequest, run.and_then(RunEdit::request).is_some()),
     ];

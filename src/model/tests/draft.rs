@@ -167,7 +167,7 @@ fn each_event_changes_the_task_and_the_database_alike() {
     for (case, (events, expected, how)) in table.into_iter().enumerate() {
         let (mut draft, version) = (draft_of(&running(before.clone())), 1 + events.len() as i64);
         events.into_iter().for_each(|event| draft.apply(event, NOW).unwrap());
-        assert_eq!((draft.task(), draft.version()), (&expected, version), "case {case}");
+        assert_eq!((&**draft.task(), draft.version()), (&expected, version), "case {case}");
         let progress = take_progress(&mut draft);
         assert_eq!(written(&progress).0, how, "case {case}");
         assert_stores(&before, &progress, &expected);
@@ -203,7 +203,7 @@ fn a_rejected_event_leaves_the_draft_as_it_was() {
             Rejection::InvalidResponse(_) => "protocol",
             Rejection::Refused(error) => error.label(),
         };
-        assert_eq!((reason, draft.task()), (expected, content(&view)), "case {case}");
+        assert_eq!((reason, &**draft.task()), (expected, content(&view)), "case {case}");
         let progress = take_progress(&mut draft);
         assert_eq!((&progress.row, written(&progress)), (&view.row, ("append", &[][..])));
     }
