@@ -314,12 +314,13 @@ BEGIN
         WHERE c.task_id BETWEEN w.id AND w.id AND c.version <= w.version AND w.id <> ALL (stale);
     END IF;
     IF cardinality(bodies) > 0 THEN
-        INSERT INTO a2a_task_bodies
+        -- An empty history stands for the stored one, which is then not copied.
+        INSERT INTO a2a_task_bodies AS b
         SELECT id, texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4]
         FROM unnest(bodies) WHERE id <> ALL (stale)
         ON CONFLICT (task_id) DO UPDATE SET
-            status = excluded.status, metadata = excluded.metadata,
-            history = excluded.history, artifacts = excluded.artifacts;
+            status = excluded.status, metadata = excluded.metadata, artifacts = excluded.artifacts,
+            history = CASE excluded.history WHEN '' THEN b.history ELSE excluded.history END;
     END IF;
     IF cardinality(changes) > 0 THEN
         INSERT INTO a2a_task_changes

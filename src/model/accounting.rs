@@ -54,6 +54,11 @@ impl TaskRow {
         self.size = body.size;
         self.message_count = task.history.as_ref().map(|list| list.len() as i64);
         self.artifact_count = task.artifacts.as_ref().map(|list| list.len() as i64);
+        self.note_folded();
+    }
+
+    /// The same, where the row is in step with the task already.
+    pub(super) fn note_folded(&mut self) {
         (self.folded_version, self.listed_version) = (self.version, self.version);
         self.pending_size = 0;
     }

@@ -21,13 +21,7 @@ impl Body {
     pub fn encode(task: &Task) -> Result<Self> {
         let mut inspection = Inspection::default();
         inspection.task(task)?;
-        let payload = Payload {
-            status: Some(to_json(&task.status)?),
-            metadata: task.metadata.as_ref().map(to_json).transpose()?,
-            history: task.history.as_ref().map(to_json).transpose()?,
-            artifacts: task.artifacts.as_ref().map(to_json).transpose()?,
-            artifact_edits: None,
-        };
+        let payload = payload_with(task, task.history.as_ref().map(to_json).transpose()?)?;
         let key = |name, text: &Option<String>| text.as_ref().map_or(0, |_| key_size(name));
         let size = r#"{"id":,"contextId":,"status":}"#.len() as i64
             + json_size(&task.id)?
@@ -38,6 +32,21 @@ impl Body {
             + payload.len() as i64;
         Ok(Self { payload, size, weight: inspection.weight })
     }
+}
+
+/// The body of a task that has been checked, and whose history is stored already.
+pub(super) fn body_keeping_history(task: &Task) -> Result<Payload> {
+    payload_with(task, Some(Payload::UNCHANGED.to_owned()))
+}
+
+fn payload_with(task: &Task, history: Option<String>) -> Result<Payload> {
+    Ok(Payload {
+        status: Some(to_json(&task.status)?),
+        metadata: task.metadata.as_ref().map(to_json).transpose()?,
+        history,
+        artifacts: task.artifacts.as_ref().map(to_json).transpose()?,
+        artifact_edits: None,
+    })
 }
 
 pub(crate) fn labels(metadata: Option<&Metadata>) -> Labels {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use a2a::{Artifact, Message, StreamResponse, Task, TaskState, TaskStatus};
 
-use super::body::{Body, json_size, labels, to_json};
+use super::body::{Body, body_keeping_history, json_size, labels, to_json};
 use super::chunks::ArtifactIndex;
 use super::delta::Delta;
 use super::event::status_update;
@@ -46,6 +46,8 @@ pub(crate) struct Draft {
     /// The position and the lease that the database has once all progress so far is committed.
     saved: (Position, Option<i64>),
     artifacts: ArtifactIndex,
+    /// Whether the body has the whole history, so that a fold need not write it again.
+    is_history_folded: bool,
     max_task_bytes: usize,
     unsaved: Unsaved,
 }
@@ -74,7 +76,16 @@ enum Rewrite {
 impl Draft {
     pub fn new(row: TaskRow, task: Arc<Task>, max_task_bytes: usize) -> Self {
         let (saved, artifacts) = ((row.position(), row.lease_token), ArtifactIndex::of(&task));
-        Self { task, row, saved, artifacts, max_task_bytes, unsaved: Unsaved::default() }
+        let is_history_folded = row.listed_version <= row.folded_version;
+        Self {
+            task,
+            row,
+            saved,
+            artifacts,
+            is_history_folded,
+            max_task_bytes,
+            unsaved: Unsaved::default(),
+        }
     }
 
     pub fn task(&self) -> &Arc<Task> {
@@ -220,13 +231,19 @@ impl Draft {
         let payloads = if must_fold { vec![None; events.len()] } else { payloads };
         let changes = change_rows(row, payloads, &events)?;
         let content = if must_fold || is_due(row) {
-            let body = Body::encode(&self.task)?;
-            row.set_body(&self.task, &body);
+            let body = if mem::replace(&mut self.is_history_folded, true) && rewrite.is_none() {
+                row.note_folded();
+                body_keeping_history(&self.task)?
+            } else {
+                let body = Body::encode(&self.task)?;
+                row.set_body(&self.task, &body);
+                body.payload
+            };
             let log = match rewrite {
                 Some(Rewrite::Diverged) => Log::Drop { through: i64::MAX },
                 _ => Log::Extend(changes.into()),
             };
-            Content::Fold { body: Arc::new(body.payload), log }
+            Content::Fold { body: Arc::new(body), log }
         } else {
             Content::Append(changes.into())
         };
@@ -293,6 +310,7 @@ impl Draft {
 
     fn record(&mut self, payload: Option<Payload>, event: Option<StreamResponse>, weight: usize) {
         self.row.events_from.get_or_insert(self.row.version);
+        self.is_history_folded &= payload.as_ref().is_none_or(|it| it.history.is_none());
         self.unsaved.payloads.push(payload);
         self.unsaved.events.push(event);
         self.unsaved.weight += weight;

@@ -135,6 +135,9 @@ pub(crate) struct Payload {
 }
 
 impl Payload {
+    /// As the `history` of a body, it leaves the stored one alone. No JSON is empty.
+    pub const UNCHANGED: &str = "";
+
     pub fn columns(&self) -> [Option<&str>; 5] {
         let Self { status, metadata, history, artifacts, artifact_edits } = self;
         [status, metadata, history, artifacts, artifact_edits].map(Option::as_deref)

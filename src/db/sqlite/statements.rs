@@ -193,7 +193,8 @@ impl WriteStatement {
                  WHERE {APPLIED} \
                  ON CONFLICT (task_id) DO UPDATE SET \
                  status = excluded.status, metadata = excluded.metadata, \
-                 history = excluded.history, artifacts = excluded.artifacts"
+                 history = iif(excluded.history = '', history, excluded.history), \
+                 artifacts = excluded.artifacts"
             ),
             Self::Change => format!(
                 "INSERT INTO a2a_task_changes (task_id, version, write_id, status, metadata, \

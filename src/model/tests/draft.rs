@@ -9,7 +9,7 @@ use crate::model::draft::Rejection;
 use crate::model::log::{LogRow, Position, Span};
 use crate::model::mutation::Log;
 use crate::model::reason::Reason;
-use crate::model::row::ChangeRow;
+use crate::model::row::{ChangeRow, Payload};
 use crate::model::time::date_time;
 use crate::model::write::Progress;
 
@@ -84,7 +84,11 @@ fn logged(progress: &Progress) -> Vec<(Position, Option<StreamResponse>)> {
 fn assert_stores(before: &Task, progress: &Progress, expected: &Task) {
     let changes = written(progress).1;
     if let Content::Fold { body, .. } = &progress.content {
-        assert_eq!(**body, Body::encode(expected).unwrap().payload);
+        let mut body = Payload::clone(body);
+        if body.history.as_deref() == Some(Payload::UNCHANGED) {
+            body.history = Body::encode(before).unwrap().payload.history;
+        }
+        assert_eq!(body, Body::encode(expected).unwrap().payload);
     } else {
         let as_read = |change: &ChangeRow| {
             let columns = match (shared_versions(change), &change.event) {
