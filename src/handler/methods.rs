@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::gate::Method;
 use super::push_configs;
 use super::replica_handler::ReplicaHandler;
-use super::reply::{Reply, Until, with_history_length};
+use super::reply::{Reply, Until};
 use super::send::Sending;
 use super::validation::{check_history_length, check_send};
 use crate::SqlTaskStore;
@@ -41,8 +41,7 @@ impl RequestHandler for ReplicaHandler {
     ) -> Result<Task, A2AError> {
         let store = admit(self, params, &request.tenant, Method::GetTask(&request)).await?;
         check_history_length(request.history_length)?;
-        let task = store.peek(&request.id).await?;
-        Ok(with_history_length(task, request.history_length))
+        Ok(store.peek_last(&request.id, request.history_length).await?)
     }
 
     async fn list_tasks(

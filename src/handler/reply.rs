@@ -93,7 +93,7 @@ impl Reply {
 
     /// A2A allows no bare message in a stream that has opened with a task, so it goes in a status.
     async fn as_status(&self, reply: Message) -> Result<StreamResponse, A2AError> {
-        let task = self.stored_task().await?;
+        let task = self.stored_task(None).await?;
         // A bare reply completes a new task. Any other task may have been completed by a later turn.
         let history = task.history.iter().flatten().rev();
         let mut later = history.take_while(|it| it.message_id != reply.message_id);
@@ -104,8 +104,11 @@ impl Reply {
         Ok(status_update(&task.id, &task.context_id, &status))
     }
 
-    async fn stored_task(&self) -> Result<Task, A2AError> {
-        self.store.peek(self.follower.task_id()).await.map_err(|error| self.explain(error))
+    async fn stored_task(&self, history_length: Option<i32>) -> Result<Task, A2AError> {
+        self.store
+            .peek_last(self.follower.task_id(), history_length)
+            .await
+            .map_err(|error| self.explain(error))
     }
 
     /// A server closes its store right after its shutdown, while replies may still be reading.
@@ -145,15 +148,13 @@ impl Reply {
                 break;
             }
         }
+        let history_length = configuration.and_then(|it| it.history_length);
         let task = match response {
             Some(SendMessageResponse::Task(task)) => task,
             Some(message) => return Ok(message),
-            None => self.stored_task().await?,
+            None => self.stored_task(history_length).await?,
         };
-        Ok(SendMessageResponse::Task(with_history_length(
-            task,
-            configuration.and_then(|it| it.history_length),
-        )))
+        Ok(SendMessageResponse::Task(with_history_length(task, history_length)))
     }
 
     /// `None` also once the deadline has passed.
@@ -225,7 +226,7 @@ fn blocking_response(
 }
 
 /// Cuts the task's history to the length that the client asked for.
-pub(super) fn with_history_length(task: Task, history_length: Option<i32>) -> Task {
+fn with_history_length(task: Task, history_length: Option<i32>) -> Task {
     TaskQuery::new().sdk_history_length(history_length).trim(task)
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use a2a::Task;
 use a2a_server::task_store::TaskVersion;
 
-use super::SqlTaskStore;
+use super::{SqlTaskStore, TaskQuery};
 use crate::db::queries::content;
 use crate::engine::bases::{Caller, Tier};
 use crate::error::{Error, Result};
@@ -45,7 +45,7 @@ impl SqlTaskStore {
     }
 
     pub(crate) async fn get_whole(&self, id: &str) -> Result<Option<Task>> {
-        Ok(self.read_stamped(id).await?.map(|StampedTask { task, stamp }| {
+        Ok(self.read_stamped(id, true).await?.map(|StampedTask { task, stamp }| {
             self.note_read(&task, stamp);
             task
         }))
@@ -53,11 +53,18 @@ impl SqlTaskStore {
 
     /// A read that no update is made from. A missing task is [`Error::NotFound`].
     pub(crate) async fn peek(&self, id: &str) -> Result<Task> {
-        self.read_stamped(id).await?.map(|read| read.task).ok_or_else(|| Error::not_found(id))
+        self.peek_last(id, None).await
     }
 
-    async fn read_stamped(&self, id: &str) -> Result<Option<StampedTask>> {
-        self.traced("get", content::task(self.db(), id, &self.scope)).await
+    /// The same, with only as much history as A2A's `historyLength` asks for.
+    pub(crate) async fn peek_last(&self, id: &str, history_length: Option<i32>) -> Result<Task> {
+        let query = TaskQuery::new().sdk_history_length(history_length);
+        let read = self.read_stamped(id, query.parts().reads_history()).await?;
+        read.map(|read| query.trim(read.task)).ok_or_else(|| Error::not_found(id))
+    }
+
+    async fn read_stamped(&self, id: &str, reads_history: bool) -> Result<Option<StampedTask>> {
+        self.traced("get", content::task(self.db(), id, &self.scope, reads_history)).await
     }
 
     pub(crate) fn note_read(&self, task: &Task, stamp: Stamp) {

@@ -13,7 +13,7 @@ use crate::model::query::Parts;
 use crate::model::row::{FullTask, Stamp, StampedTask};
 use crate::model::scope::Scope;
 
-list_statements!(TASK, FULL_TASK, TASK_AT);
+list_statements!(TASK, TASK_WITHOUT_HISTORY, FULL_TASK, TASK_AT);
 
 /// Where the [`content_columns`] sit in a row.
 pub(super) mod column {
@@ -136,23 +136,34 @@ fn one_task(dialect: Dialect) -> String {
 }
 
 /// The content, the agent that [`visible_row`] checks, and from [`EXTRA_AT`] on the `extra` columns.
-fn select_with_agent(dialect: Dialect, extra: &str) -> String {
-    let (content, agent) = (content_columns(Parts::ALL), dialect.task_agent());
+fn select_with_agent(dialect: Dialect, parts: Parts, extra: &str) -> String {
+    let (content, agent) = (content_columns(parts), dialect.task_agent());
     format!("SELECT {content}, {agent}, {extra} {}", one_task(dialect))
 }
 
 const AGENT_AT: usize = column::END;
 const EXTRA_AT: usize = AGENT_AT + 1;
 
-static TASK: Statement = Statement::new(|dialect| select_with_agent(dialect, STAMP_COLUMNS));
+static TASK: Statement =
+    Statement::new(|dialect| select_with_agent(dialect, Parts::ALL, STAMP_COLUMNS));
+static TASK_WITHOUT_HISTORY: Statement = Statement::new(|dialect| {
+    select_with_agent(dialect, Parts { history: Some(0), ..Parts::ALL }, STAMP_COLUMNS)
+});
 
-pub(crate) async fn task(db: impl Fetch, id: &str, scope: &Scope) -> Result<Option<StampedTask>> {
-    let row = visible_row(db, &TASK, id, scope).await?;
+/// Unless it `reads_history`, a history is left empty.
+pub(crate) async fn task(
+    db: impl Fetch,
+    id: &str,
+    scope: &Scope,
+    reads_history: bool,
+) -> Result<Option<StampedTask>> {
+    let statement = if reads_history { &TASK } else { &TASK_WITHOUT_HISTORY };
+    let row = visible_row(db, statement, id, scope).await?;
     row.map(|row| decode_stamped_task(&row, EXTRA_AT)).transpose()
 }
 
 static FULL_TASK: Statement =
-    Statement::new(|dialect| select_with_agent(dialect, &row_columns(dialect)));
+    Statement::new(|dialect| select_with_agent(dialect, Parts::ALL, &row_columns(dialect)));
 
 pub(crate) async fn full_task(db: impl Fetch, id: &str, scope: &Scope) -> Result<Option<FullTask>> {
     let row = visible_row(db, &FULL_TASK, id, scope).await?;

@@ -302,7 +302,7 @@ async fn put_and_delete(db: &mut impl Apply) {
     {
         let row = tasks::lock(&mut *db, &ids).await.unwrap().remove("x").transpose().unwrap();
         assert_eq!(
-            content::task(&mut *db, "x", &Scope::ALL)
+            content::task(&mut *db, "x", &Scope::ALL, true)
                 .await
                 .unwrap()
                 .as_ref()
