@@ -19,12 +19,11 @@ use tokio::sync::{Notify, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::clock::random_id;
-use super::mailbox::{Hint, Mailbox, News};
+use super::mailbox::{Hint, Mailbox, News, RunCommit, Wants};
 use crate::db::queries::log;
 use crate::db::queries::tasks::{self, RowMark};
 use crate::db::{Backoff, Database, Dialect};
 use crate::error::Result;
-use crate::model::log::Segment;
 use crate::model::row::TaskRow;
 
 /// A Postgres notification holds 8,000 bytes, which is enough for this many hashes of task ids.
@@ -119,22 +118,22 @@ impl Feed {
     /// Tells the watcher that the task may have changed. Call it before reading the task, so that no
     /// change falls between the two.
     pub fn watch_hints(self: &Arc<Self>, id: &str) -> Watcher {
-        self.watch(id, false)
+        self.watch(id, Wants::Hints)
     }
 
     /// As [`Self::watch_hints`], and also passes on the events that this process commits.
     pub fn watch_events(self: &Arc<Self>, id: &str) -> Watcher {
-        self.watch(id, true)
+        self.watch(id, Wants::Events)
     }
 
-    fn watch(self: &Arc<Self>, id: &str, wants_events: bool) -> Watcher {
+    pub fn watch(self: &Arc<Self>, id: &str, wants: Wants) -> Watcher {
         self.following.call_once(|| {
             self.spawn(self.clone().poll());
             if self.db.settings.listen {
                 self.spawn(self.clone().listen());
             }
         });
-        let (key, mailbox) = ((hash(id), id.to_owned()), Arc::new(Mailbox::new(wants_events)));
+        let (key, mailbox) = ((hash(id), id.to_owned()), Arc::new(Mailbox::new(wants)));
         self.watched.lock().entry(key.clone()).or_default().push(mailbox.clone());
         Watcher { feed: self.clone(), key, mailbox }
     }
@@ -147,13 +146,13 @@ impl Feed {
 
     /// Reports a commit of this process. `row` is `None` after a delete. Other processes are notified
     /// only of tasks that a handler runs, so the plain store never pays for notifications.
-    pub fn changed(
+    pub(super) fn changed(
         self: &Arc<Self>,
         id: &str,
         row: Option<&TaskRow>,
-        segment: Option<&Arc<Segment>>,
+        commit: Option<RunCommit<'_>>,
     ) {
-        self.publish(id, row.map(RowMark::of), self.commits.fetch_add(1, Relaxed) + 1, segment);
+        self.publish(id, row.map(RowMark::of), self.commits.fetch_add(1, Relaxed) + 1, commit);
         let keeps_events = row.is_some_and(|row| row.events_from.is_some());
         if keeps_events && self.db.dialect() == Dialect::Postgres {
             self.notifying.call_once(|| self.spawn(self.clone().notify()));
@@ -196,12 +195,12 @@ impl Feed {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(worker));
     }
 
-    fn publish(&self, id: &str, hint: Hint, as_of: u64, segment: Option<&Arc<Segment>>) {
+    fn publish(&self, id: &str, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) {
         let watched = self.watched.lock();
         if !watched.is_empty()
             && let Some(mailboxes) = watched.get(&(hash(id), id.to_owned()))
         {
-            mailboxes.iter().for_each(|mailbox| mailbox.post(hint, as_of, segment));
+            mailboxes.iter().for_each(|mailbox| mailbox.post(hint, as_of, commit));
         }
     }
 

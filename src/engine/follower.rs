@@ -44,6 +44,8 @@ pub(crate) struct Follower {
     /// The task's row when `position` was the end of its log. `None` if there may be more to read.
     head: Option<RowMark>,
     ready: VecDeque<Entry>,
+    /// The task at a position, where the change feed has given it.
+    task: Option<(Position, Arc<Task>)>,
     versions_per_read: i64,
 }
 
@@ -66,6 +68,7 @@ impl Follower {
             position: row.position(),
             head: Some(RowMark::of(row)),
             ready: VecDeque::new(),
+            task: None,
             versions_per_read: FIRST_READ,
         }
     }
@@ -87,6 +90,12 @@ impl Follower {
         self.position.version
     }
 
+    /// The task at the last entry that has been read, if that is known without reading it.
+    pub fn take_task(&mut self) -> Option<Task> {
+        let (position, task) = self.task.take()?;
+        (position == self.position).then(|| Arc::unwrap_or_clone(task))
+    }
+
     pub fn task_id(&self) -> &str {
         &self.id
     }
@@ -106,10 +115,11 @@ impl Follower {
                 Some(News::Hint(hint)) => self.head = self.head.filter(|head| hint == Some(*head)),
                 // Events that do not follow on from our position are skipped. The hint that comes
                 // after them then makes us read the database.
-                Some(News::Committed(segment, mark)) => {
+                Some(News::Committed(segment, mark, task)) => {
                     self.ready.extend(segment.entries_after(self.position).into_iter().flatten());
                     if let Some(last) = self.ready.back() {
                         (self.position, self.head) = (last.position, Some(mark));
+                        self.task = task.map(|task| (self.position, task));
                     }
                 }
             }

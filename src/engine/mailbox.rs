@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use a2a::Task;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -18,20 +19,37 @@ const MAILBOX_BYTES: usize = 1 << 20;
 pub(crate) type Hint = Option<RowMark>;
 
 pub(crate) enum News {
-    /// A run in this process committed these events, which left the task's row like this.
-    Committed(Arc<Segment>, RowMark),
+    /// A run in this process committed these events, which left the task's row and perhaps the task like this.
+    Committed(Arc<Segment>, RowMark, Option<Arc<Task>>),
     Hint(Hint),
 }
 
+/// What a watcher gets. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Wants {
+    Hints,
+    /// Those that runs in this process commit.
+    Events,
+    /// The whole task, if such a commit ends the turn. It is not counted, so the watcher must be prompt.
+    Task,
+}
+
+/// What a run in this process has committed.
+#[derive(Clone, Copy)]
+pub(super) struct RunCommit<'a> {
+    pub segment: &'a Arc<Segment>,
+    pub task: Option<&'a Arc<Task>>,
+}
+
 pub(super) struct Mailbox {
-    wants_events: bool,
+    wants: Wants,
     mail: Mutex<Mail>,
     arrived: Notify,
 }
 
 #[derive(Default)]
 struct Mail {
-    segments: VecDeque<(Arc<Segment>, RowMark)>,
+    segments: VecDeque<(Arc<Segment>, RowMark, Option<Arc<Task>>)>,
     weight: usize,
     /// The latest hint, and the feed's count of commits when it was true.
     hint: Option<(Hint, u64)>,
@@ -40,22 +58,23 @@ struct Mail {
 }
 
 impl Mailbox {
-    pub fn new(wants_events: bool) -> Self {
-        Self { wants_events, mail: Mutex::default(), arrived: Notify::new() }
+    pub fn new(wants: Wants) -> Self {
+        Self { wants, mail: Mutex::default(), arrived: Notify::new() }
     }
 
     /// Drops a hint that repeats the last one or is older, since it would only cause a needless read.
-    pub fn post(&self, hint: Hint, as_of: u64, segment: Option<&Arc<Segment>>) {
+    pub fn post(&self, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) {
         let mut mail = self.mail.lock();
         if mail.hint.is_some_and(|(last, last_as_of)| last == hint || last_as_of > as_of) {
             return;
         }
-        if let Some((segment, mark)) = segment.zip(hint)
-            && self.wants_events
+        if let Some((RunCommit { segment, task }, mark)) = commit.zip(hint)
+            && self.wants >= Wants::Events
             && mail.weight < MAILBOX_BYTES
         {
             mail.weight += segment.weight;
-            mail.segments.push_back((segment.clone(), mark));
+            let task = task.filter(|_| self.wants == Wants::Task).cloned();
+            mail.segments.push_back((segment.clone(), mark, task));
         }
         (mail.hint, mail.is_hint_unread) = (Some((hint, as_of)), true);
         drop(mail);
@@ -70,9 +89,9 @@ impl Mailbox {
     /// Gives the events first. The hint comes last, since it is at least as new as they are.
     pub fn take(&self) -> Result<Option<News>> {
         let mut mail = self.mail.lock();
-        if let Some((segment, mark)) = mail.segments.pop_front() {
+        if let Some((segment, mark, task)) = mail.segments.pop_front() {
             mail.weight -= segment.weight;
-            return Ok(Some(News::Committed(segment, mark)));
+            return Ok(Some(News::Committed(segment, mark, task)));
         }
         if mail.is_closed {
             return Err(Error::Closed);
@@ -95,15 +114,20 @@ mod tests {
     /// Posts each revision, as of a count of commits and with events of some weight. Returns what the
     /// watcher then finds.
     fn news(wants_events: bool, posts: &[(i64, u64, Option<usize>)]) -> String {
-        let mailbox = Mailbox::new(wants_events);
+        let mailbox = Mailbox::new(if wants_events { Wants::Events } else { Wants::Hints });
         for &(revision, as_of, weight) in posts {
             let after = Position { version: 0, write_id: 0 };
             let segment = |weight| Arc::new(Segment { after, write_id: 0, events: vec![], weight });
             let hint = Some(RowMark { revision, lease_token: None });
-            mailbox.post(hint, as_of, weight.map(segment).as_ref());
+            let segment = weight.map(segment);
+            mailbox.post(
+                hint,
+                as_of,
+                segment.as_ref().map(|segment| RunCommit { segment, task: None }),
+            );
         }
         let found = std::iter::from_fn(|| mailbox.take().unwrap()).map(|news| match news {
-            News::Committed(_, mark) => format!("events {}", mark.revision),
+            News::Committed(_, mark, _) => format!("events {}", mark.revision),
             News::Hint(hint) => format!("hint {}", hint.unwrap().revision),
         });
         Vec::from_iter(found).join(", ")

@@ -137,6 +137,11 @@ impl Reply {
         let returns_at_once = configuration.is_some_and(|it| it.return_immediately == Some(true));
         let mut deadline = returns_at_once.then(|| Instant::now() + FIRST_EVENT_WAIT);
         let mut response = None;
+        if !returns_at_once && self.until == Until::TurnEnds {
+            // A queued message waits in the database, and must not be kept here too.
+            self.first
+                .take_if(|it| status_of(it).is_some_and(|it| it.state == TaskState::Submitted));
+        }
         while let Some(event) = self.next_before(deadline).await? {
             if let Some(status) = status_of(&event).filter(|_| !returns_at_once) {
                 let asks = status.state == TaskState::InputRequired;
@@ -152,7 +157,10 @@ impl Reply {
         let task = match response {
             Some(SendMessageResponse::Task(task)) => task,
             Some(message) => return Ok(message),
-            None => self.stored_task(history_length).await?,
+            None => match self.follower.take_task() {
+                Some(task) => task,
+                None => self.stored_task(history_length).await?,
+            },
         };
         Ok(SendMessageResponse::Task(with_history_length(task, history_length)))
     }

@@ -9,6 +9,7 @@ use super::gate::Gate;
 use super::reply::{Reply, Until};
 use crate::SqlTaskStore;
 use crate::engine::follower::OnGap;
+use crate::engine::mailbox::Wants;
 use crate::model::receipt::Receipt;
 use crate::runs::{Accepted, NewTurn, RequestInfo, Runs, SendRequest};
 
@@ -62,7 +63,8 @@ impl Sending<'_> {
         let new_context = || message.context_id.clone().unwrap_or_else(a2a::new_context_id);
         let info = RequestInfo { params: self.params.clone(), tenant, metadata };
         // Watching starts before the commit, so that the sender misses none of the run's events.
-        let watcher = self.store.shared.feed.watch_events(&task_id);
+        let wants = if self.is_streaming { Wants::Events } else { Wants::Task };
+        let watcher = self.store.shared.feed.watch(&task_id, wants);
         let turn = NewTurn {
             store: self.store.clone(),
             task_id,

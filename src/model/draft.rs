@@ -248,7 +248,7 @@ impl Draft {
             Content::Append(changes.into())
         };
         self.saved = (row.position(), row.lease_token);
-        let stays_open = row.lease_token.is_none() && row.ended_at.is_none();
+        let ends_turn = row.lease_token.is_none();
         let segment = Segment { after, write_id, events, weight };
         Ok(Progress {
             after,
@@ -262,7 +262,7 @@ impl Draft {
             last_error: None,
             cause,
             segment: (rewrite != Some(Rewrite::Diverged)).then(|| Arc::new(segment)),
-            snapshot: stays_open.then(|| Snapshot::of(self.task.clone())).transpose()?,
+            snapshot: ends_turn.then(|| Snapshot::of(self.task.clone())).transpose()?,
         })
     }
 

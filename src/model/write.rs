@@ -190,7 +190,7 @@ pub(crate) struct Progress {
     pub consumes_signal: bool,
     pub last_error: Option<String>,
     pub segment: Option<Arc<Segment>>,
-    /// The task, when the turn ends and leaves it open, so that the next turn need not read it.
+    /// The task, when the turn ends, so that neither its sender nor the next turn need read it.
     pub snapshot: Option<Snapshot>,
     /// Set where the handler, and not the agent, has made the last change.
     pub cause: Option<Cause>,

@@ -36,6 +36,7 @@ use self::lane::Lane;
 use self::queued::QueuedWrite;
 use super::clock::random_id;
 use super::feed::Feed;
+use super::mailbox::RunCommit;
 use crate::db::{Database, timed_out};
 use crate::error::{DatabaseError, Error, Fault, Result};
 use crate::model::limits::is_key;
@@ -81,7 +82,9 @@ impl WriteContext {
         let displaced = self.cache.lock().set(&write.id, view);
         drop(displaced);
         if outcome.changed {
-            self.feed.changed(&write.id, outcome.row(), write.op.segment());
+            let task = outcome.view.as_ref().and_then(|view| Some(&view.snapshot.as_ref()?.task));
+            let commit = write.op.segment().map(|segment| RunCommit { segment, task });
+            self.feed.changed(&write.id, outcome.row(), commit);
             if let Some(agent) = write.agent_to_alert(outcome.existed) {
                 let watch_from = outcome.row().filter(|_| !outcome.existed);
                 self.feed.alert_outbox(agent, &write.id, watch_from);

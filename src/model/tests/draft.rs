@@ -370,9 +370,7 @@ fn each_way_of_closing_a_turn_gives_up_the_lease() {
         assert_stores(content(&view), &progress, &expected);
         assert_eq!((progress.lease_token, progress.row.lease_token), (Some(TOKEN), None));
         assert_eq!(progress.segment.unwrap().events, [event]);
-        // Only a task that stays open has a next turn, which needs the snapshot.
-        let is_open = !expected.status.state.is_terminal();
-        assert_eq!(progress.snapshot.map(|it| it.task), is_open.then(|| expected.into()));
+        assert_eq!(progress.snapshot.map(|it| it.task), Some(expected.into()));
     }
 }
 
