@@ -218,7 +218,8 @@ impl Error {
     }
 
     pub(crate) fn is_duplicate_key(&self) -> bool {
-        matches!(self.cause().and_then(DatabaseError::code), Some("23505" | "1555" | "2067"))
+        matches!(self, Self::AlreadyExists { .. })
+            || matches!(self.cause().and_then(DatabaseError::code), Some("23505" | "1555" | "2067"))
     }
 
     pub(crate) fn fault(&self) -> Option<Fault> {

@@ -11,6 +11,7 @@ DECLARE
     callers_path text := current_setting('search_path');
     forced regclass[];
     each_table regclass;
+    each_type text;
     granted record;
     policy record;
 BEGIN
@@ -245,16 +246,27 @@ CREATE TYPE a2a_head_v3 AS (
     trim_version bigint, trim_since bigint, shard bigint, lease_token bigint, was_revision bigint);
 CREATE TYPE a2a_move_v3 AS (
     id text, owner text, agent text, state text, has_owner boolean, shard bigint, tasks integer);
+-- The seven large columns of a job follow the position `at` in the array of texts: request, headers,
+-- prior, checkpoint, previous_checkpoint, checkpoint_task and cancel.
+CREATE TYPE a2a_job_v3 AS (
+    id text, state text, agent text, agent_type text, owner text, context_id text, signal text,
+    last_error text, key_id text, replica_id bigint, accepted_at bigint, accepted_version bigint,
+    attempt bigint, crashes bigint, retries bigint, has_asked boolean, deadline_in_ms bigint,
+    run_at_ms bigint, delay_ms bigint, is_new_message boolean, holds_context boolean, seat bigint,
+    is_refused boolean, is_resumable boolean, is_restored boolean, deadline_ms bigint,
+    checkpoint_version bigint, at integer);
+CREATE TYPE a2a_receipt_v3 AS (id text, key text, content text, version bigint, keep_ms bigint);
 
 -- Applies a batch of planned writes in one round trip, with one statement for each kind of step.
 -- Returns the ids of those whose task was no longer at the revision they were planned against.
--- Callers sort the batch by id, so batches do not deadlock.
+-- Callers sort the batch by id, and its receipts by key, so batches do not deadlock.
 -- Plans are cached, so one made while a table was empty must not scan it: BETWEEN is an equality
 -- that can only be joined by an index lookup for each element, in the array's order.
 CREATE FUNCTION a2a_apply_v3(
     inserts a2a_head_v3[], updates a2a_head_v3[], trims a2a_part_v1[], bodies a2a_part_v1[],
-    changes a2a_part_v1[], moves a2a_move_v3[], extras a2a_extra_v1[], deletes text[], texts text[],
-    sides jsonb, lock_wait_ms bigint
+    changes a2a_part_v1[], moves a2a_move_v3[], extras a2a_extra_v1[], new_jobs a2a_job_v3[],
+    changed_jobs a2a_job_v3[], closed_jobs a2a_job_v3[], receipts a2a_receipt_v3[], deleted_jobs text[],
+    deletes text[], texts text[], sides jsonb, lock_wait_ms bigint
 ) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashagg = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET lock_timeout = '1s'
@@ -272,10 +284,18 @@ DECLARE
     task text COLLATE "C";
     edit jsonb;
     wakes jsonb[];
-    job a2a_jobs;
-    earlier text;
     entries bigint;
+    may_wake text[];
+    copies text[] := '{}';
+    has_expired boolean;
+    rounds bigint[];
+    places bigint[];
 BEGIN
+    -- A new task whose receipt is taken counts as stale, so that it does not fail the whole batch.
+    IF cardinality(receipts) > 0 THEN
+        SELECT coalesce(array_agg(w.id) FILTER (WHERE c.expires_ms >= now_ms), '{}'), bool_or(c.expires_ms < now_ms)
+        INTO copies, has_expired FROM unnest(receipts) w JOIN a2a_receipts c ON c.key BETWEEN w.key AND w.key;
+    END IF;
     IF cardinality(inserts) > 0 THEN
         INSERT INTO a2a_tasks (id, owner, context_id, state, status_time, version, write_id,
             revision, created_at, updated_at, ended_at, size, status_size,
@@ -287,7 +307,7 @@ BEGIN
             w.message_count, w.artifact_count, w.folded_version, w.listed_version,
             w.pending_size, w.events_from, w.trim_version, w.trim_since, w.shard, w.lease_token,
             w.agent
-        FROM unnest(inserts) w ON CONFLICT (id) DO NOTHING;
+        FROM unnest(inserts) w WHERE w.id <> ALL (copies) ON CONFLICT (id) DO NOTHING;
         GET DIAGNOSTICS inserted = ROW_COUNT;
     END IF;
     IF cardinality(updates) > 0 THEN
@@ -359,11 +379,10 @@ BEGIN
     IF cardinality(deletes) > 0 THEN
         DELETE FROM a2a_tasks WHERE id = ANY (deletes) AND id <> ALL (stale);
     END IF;
-    IF sides IS NULL THEN
-        RETURN stale;
-    END IF;
 
-    FOR side IN SELECT jsonb_array_elements(sides) LOOP
+    -- What few writes have is done one by one.
+    FOR nth_side IN 1..coalesce(jsonb_array_length(sides), 0) LOOP
+        side := sides -> (nth_side - 1);
         task := side ->> 'id';
         CONTINUE WHEN task = ANY (stale);
         IF side ? 'agent' THEN
@@ -398,95 +417,12 @@ BEGIN
             WHERE task_id = task AND position <= (edit -> 'forget_through')::bigint AND payload IS NULL;
         END IF;
 
-        edit := side -> 'run';
-        job := jsonb_populate_record(NULL::a2a_jobs, edit);
-        job.deadline_ms := coalesce(job.deadline_ms, now_ms + (edit ->> 'deadline_in_ms')::bigint);
-        job.run_at_ms := coalesce(job.run_at_ms, now_ms + (edit ->> 'delay_ms')::bigint);
-        -- A run that has been interrupted goes ahead of every round.
-        IF job.state = 'queued' THEN
-            job.round := -1;
-            job.place := job.accepted_at;
+        IF side ? 'may_wake' THEN
+            may_wake := may_wake || task;
         END IF;
-        CASE edit ->> 'edit'
-        WHEN 'put', 'restore' THEN
-            job.owner := side ->> 'owner';
-            job.context_id := side ->> 'context_id';
-            DELETE FROM a2a_jobs WHERE task_id = task
-            RETURNING coalesce(checkpoint, previous_checkpoint) INTO earlier;
-            IF edit ->> 'edit' = 'restore' THEN
-                job.holds_context := job.holds_context AND NOT EXISTS (SELECT FROM a2a_jobs
-                    WHERE agent = job.agent AND owner = job.owner AND context_id = job.context_id
-                        AND holds_context);
-            ELSE
-                job.previous_checkpoint := earlier;
-            END IF;
-            -- An owner's next run goes in the next even round. An owner with none goes in the next odd one.
-            -- New tasks and those that go on are counted apart.
-            IF edit ->> 'edit' = 'put' AND job.state = 'queued' THEN
-                job.round := coalesce(
-                    (SELECT (round | 1) + 1 FROM a2a_jobs
-                        WHERE agent = job.agent AND owner = job.owner
-                            AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0) AND round >= 0
-                            AND (attempt = 0 OR is_new_message) = (job.attempt = 0 OR job.is_new_message)
-                        ORDER BY round DESC LIMIT 1),
-                    (SELECT (round + 1) | 1 FROM a2a_jobs
-                        WHERE agent = job.agent AND coalesce(replica_id, 0) = coalesce(job.replica_id, 0)
-                            AND state = 'queued' AND coalesce(round, -2) >= 0
-                        ORDER BY coalesce(round, -2) LIMIT 1),
-                    0);
-                job.place := greatest(job.place, (SELECT place + 1 FROM a2a_jobs
-                    WHERE agent = job.agent AND owner = job.owner AND context_id = job.context_id
-                        AND place IS NOT NULL
-                    ORDER BY place DESC LIMIT 1));
-            END IF;
-            INSERT INTO a2a_jobs (task_id, agent, state, replica_id, accepted_at, accepted_version,
-                attempt, crashes, has_asked, deadline_ms, checkpoint_version, cancel, key_id,
-                headers, prior, checkpoint, checkpoint_task, request, agent_type, run_at_ms, owner,
-                context_id, round, place, holds_context, seat, retries, signal, last_error,
-                previous_checkpoint, is_new_message)
-            VALUES (task, job.agent, job.state, job.replica_id, job.accepted_at,
-                job.accepted_version, job.attempt, job.crashes, job.has_asked, job.deadline_ms,
-                job.checkpoint_version, job.cancel, job.key_id, job.headers, job.prior,
-                job.checkpoint, job.checkpoint_task, job.request, job.agent_type, job.run_at_ms, job.owner,
-                job.context_id, job.round, job.place, job.holds_context, job.seat, job.retries,
-                job.signal, job.last_error, job.previous_checkpoint, job.is_new_message);
-        WHEN 'update' THEN
-            UPDATE a2a_jobs SET state = job.state, replica_id = job.replica_id, agent_type = job.agent_type,
-                attempt = job.attempt, crashes = job.crashes, has_asked = job.has_asked,
-                deadline_ms = coalesce(deadline_ms, job.deadline_ms),
-                run_at_ms = job.run_at_ms, round = job.round, place = job.place, blocked_by = NULL,
-                holds_context = job.holds_context, seat = job.seat, retries = job.retries,
-                signal = job.signal, last_error = job.last_error, is_new_message = false,
-                refused_since_ms = CASE WHEN edit ->> 'refused_for_ms' IS NOT NULL
-                    THEN coalesce(refused_since_ms, now_ms) END,
-                checkpoint_version = CASE WHEN (edit -> 'is_resumable')::boolean
-                    THEN coalesce(job.checkpoint_version, checkpoint_version) END,
-                checkpoint = coalesce(job.checkpoint, checkpoint), request = coalesce(job.request, request),
-                checkpoint_task = CASE WHEN job.checkpoint_version IS NULL
-                    THEN coalesce(job.checkpoint_task, checkpoint_task) END
-            WHERE task_id = task;
-        WHEN 'close' THEN
-            UPDATE a2a_jobs SET state = job.state, deadline_ms = job.deadline_ms, cancel = job.cancel,
-                replica_id = CASE job.state WHEN 'stopped'
-                    THEN coalesce(replica_id, CASE agent WHEN job.agent THEN job.replica_id END) END,
-                has_asked = false, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL,
-                headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL,
-                round = NULL, place = NULL, blocked_by = NULL, holds_context = false, seat = NULL,
-                signal = NULL, last_error = NULL, is_new_message = false
-            WHERE task_id = task;
-        WHEN 'delete' THEN
-            DELETE FROM a2a_jobs WHERE task_id = task;
-        ELSE
-            NULL;
-        END CASE;
-
-        -- Whichever comes second, the wait or its signal, makes the job due. A retry waits out its delay.
-        IF side #>> '{signal,edit}' = 'add' OR job.state = 'sleeping' AND job.signal IS NOT NULL THEN
-            UPDATE a2a_jobs r SET run_at_ms = least(run_at_ms, now_ms - 1)
-            WHERE task_id = task AND state || '' = 'sleeping' AND last_error IS NULL AND (
-                SELECT position FROM a2a_signals
-                WHERE task_id = task AND name = r.signal AND payload IS NOT NULL
-                ORDER BY name, position LIMIT 1) IS NOT NULL;
+        IF side ? 'reply' THEN
+            UPDATE a2a_receipts SET reply_id = side #>> '{reply,reply_id}'
+            WHERE task_id = task AND version = (side #> '{reply,version}')::bigint;
         END IF;
 
         edit := side -> 'deliveries';
@@ -526,6 +462,98 @@ BEGIN
         END IF;
     END LOOP;
 
+    -- Jobs give up their contexts and seats before others take them.
+    IF cardinality(deleted_jobs) > 0 THEN
+        DELETE FROM a2a_jobs WHERE task_id = ANY (deleted_jobs) AND task_id <> ALL (stale);
+    END IF;
+    IF cardinality(closed_jobs) > 0 THEN
+        UPDATE a2a_jobs r SET state = w.state, deadline_ms = now_ms + w.deadline_in_ms, cancel = texts[w.at + 7],
+            replica_id = CASE w.state WHEN 'stopped'
+                THEN coalesce(r.replica_id, CASE r.agent WHEN w.agent THEN w.replica_id END) END,
+            has_asked = false, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL,
+            headers = NULL, prior = NULL, checkpoint_task = NULL, request = NULL,
+            round = NULL, place = NULL, blocked_by = NULL, holds_context = false, seat = NULL,
+            signal = NULL, last_error = NULL, is_new_message = false
+        FROM unnest(closed_jobs) w WHERE r.task_id BETWEEN w.id AND w.id AND w.id <> ALL (stale);
+    END IF;
+    IF cardinality(changed_jobs) > 0 THEN
+        -- A run that has been interrupted goes ahead of every round.
+        UPDATE a2a_jobs r SET state = w.state, replica_id = w.replica_id, agent_type = w.agent_type,
+            attempt = w.attempt, crashes = w.crashes, has_asked = w.has_asked,
+            deadline_ms = coalesce(r.deadline_ms, now_ms + w.deadline_in_ms),
+            run_at_ms = coalesce(w.run_at_ms, now_ms + w.delay_ms), blocked_by = NULL,
+            round = CASE w.state WHEN 'queued' THEN -1 END,
+            place = CASE w.state WHEN 'queued' THEN r.accepted_at END,
+            holds_context = w.holds_context, seat = w.seat, retries = w.retries,
+            signal = w.signal, last_error = w.last_error, is_new_message = false,
+            refused_since_ms = CASE WHEN w.is_refused THEN coalesce(r.refused_since_ms, now_ms) END,
+            checkpoint_version = CASE WHEN w.is_resumable
+                THEN coalesce(w.checkpoint_version, r.checkpoint_version) END,
+            request = coalesce(texts[w.at + 1], r.request), checkpoint = coalesce(texts[w.at + 4], r.checkpoint),
+            checkpoint_task = CASE WHEN w.checkpoint_version IS NULL
+                THEN coalesce(texts[w.at + 6], r.checkpoint_task) END
+        FROM unnest(changed_jobs) w WHERE r.task_id BETWEEN w.id AND w.id AND w.id <> ALL (stale);
+    END IF;
+    IF cardinality(new_jobs) > 0 THEN
+        -- An owner's next run goes in the next even round. An owner with none goes in the next odd one.
+        -- New tasks and those that go on are counted apart.
+        IF EXISTS (SELECT FROM unnest(new_jobs) WHERE state = 'queued') THEN
+            SELECT array_agg(CASE nth WHEN 0 THEN first ELSE (first | 1) + 2 * nth - 1 END ORDER BY n),
+                array_agg(greatest(accepted_at, last_place + nth_in_context) ORDER BY n)
+            INTO rounds, places FROM (
+                SELECT n, accepted_at, row_number() OVER (PARTITION BY agent, owner, context_id
+                        ORDER BY accepted_at) AS nth_in_context,
+                    row_number() OVER (PARTITION BY agent, owner, replica_id, is_new, state, is_restored
+                        ORDER BY accepted_at) - 1 AS nth,
+                    coalesce(
+                        (SELECT (round | 1) + 1 FROM a2a_jobs
+                            WHERE agent = w.agent AND owner = w.owner AND round >= 0
+                                AND coalesce(replica_id, 0) = coalesce(w.replica_id, 0)
+                                AND (attempt = 0 OR is_new_message) = w.is_new
+                            ORDER BY round DESC LIMIT 1),
+                        (SELECT (round + 1) | 1 FROM a2a_jobs
+                            WHERE agent = w.agent AND coalesce(replica_id, 0) = coalesce(w.replica_id, 0)
+                                AND state = 'queued' AND coalesce(round, -2) >= 0
+                            ORDER BY coalesce(round, -2) LIMIT 1),
+                        0) AS first,
+                    (SELECT place FROM a2a_jobs
+                        WHERE agent = w.agent AND owner = w.owner AND context_id = w.context_id
+                            AND place IS NOT NULL
+                        ORDER BY place DESC LIMIT 1) AS last_place
+                FROM (SELECT *, ordinality AS n, attempt = 0 OR is_new_message AS is_new
+                    FROM unnest(new_jobs) WITH ORDINALITY) w) w;
+        END IF;
+        -- The last checkpoint of the job that one replaces becomes its previous one.
+        WITH replaced AS (
+            DELETE FROM a2a_jobs r USING unnest(new_jobs) w
+            WHERE r.task_id BETWEEN w.id AND w.id AND w.accepted_version > 1 AND w.id <> ALL (stale)
+            RETURNING task_id, coalesce(checkpoint, previous_checkpoint) AS checkpoint)
+        INSERT INTO a2a_jobs (task_id, agent, agent_type, owner, context_id, state, replica_id, accepted_at,
+            accepted_version, attempt, crashes, retries, has_asked, is_new_message, seat, signal, last_error,
+            checkpoint_version, key_id, deadline_ms, run_at_ms, round, place, holds_context,
+            request, headers, prior, checkpoint, previous_checkpoint, checkpoint_task, cancel)
+        SELECT id, agent, agent_type, owner, context_id, state, replica_id, accepted_at,
+            accepted_version, attempt, crashes, retries, has_asked, is_new_message, seat, signal, last_error,
+            checkpoint_version, key_id, coalesce(deadline_ms, now_ms + deadline_in_ms),
+            coalesce(run_at_ms, now_ms + delay_ms),
+            CASE WHEN state <> 'queued' THEN NULL WHEN is_restored THEN -1 ELSE rounds[ordinality] END,
+            CASE WHEN state <> 'queued' THEN NULL WHEN is_restored THEN accepted_at ELSE places[ordinality] END,
+            holds_context AND NOT (is_restored AND (SELECT count(*) > 0 FROM a2a_jobs
+                WHERE agent = w.agent AND owner = w.owner AND context_id = w.context_id AND holds_context)),
+            texts[at + 1], texts[at + 2], texts[at + 3], texts[at + 4],
+            coalesce((SELECT checkpoint FROM replaced WHERE task_id = w.id), texts[at + 5]),
+            texts[at + 6], texts[at + 7]
+        FROM unnest(new_jobs) WITH ORDINALITY w WHERE id <> ALL (stale);
+    END IF;
+    -- Whichever comes second, the wait or its signal, makes the job due. A retry waits out its delay.
+    IF may_wake IS NOT NULL THEN
+        UPDATE a2a_jobs r SET run_at_ms = least(run_at_ms, now_ms - 1)
+        WHERE task_id = ANY (may_wake) AND state || '' = 'sleeping' AND last_error IS NULL AND (
+            SELECT position FROM a2a_signals
+            WHERE task_id = r.task_id AND name = r.signal AND payload IS NOT NULL
+            ORDER BY name, position LIMIT 1) IS NOT NULL;
+    END IF;
+
     IF wakes IS NOT NULL THEN
         INSERT INTO a2a_outbox (task_id, config_id, agent, sent_version, sent_write_id)
         SELECT p.task_id, p.config_id, w.agent, w.version, w.write_id
@@ -543,20 +571,15 @@ BEGIN
             AND (gone_url IS NULL OR has_new_config = 1) AND (is_finished = 0 OR w.agent IS NOT NULL);
     END IF;
 
-    -- A receipt's key may be another transaction's, so these come last and in key order.
-    FOR task, edit IN
-        SELECT value ->> 'id', value -> 'receipt' FROM jsonb_array_elements(sides)
-        WHERE value ? 'receipt' AND value ->> 'id' <> ALL (stale) ORDER BY value #>> '{receipt,key}'
-    LOOP
-        IF edit ->> 'edit' = 'put' THEN
-            DELETE FROM a2a_receipts WHERE key = edit ->> 'key' AND expires_ms < now_ms;
-            INSERT INTO a2a_receipts VALUES (edit ->> 'key', edit ->> 'content', task,
-                (edit -> 'version')::bigint, now_ms + (edit -> 'keep_ms')::bigint);
-        ELSE
-            UPDATE a2a_receipts SET reply_id = edit ->> 'reply_id'
-            WHERE task_id = task AND version = (edit -> 'version')::bigint;
-        END IF;
-    END LOOP;
+    -- A receipt's key may be another transaction's, so these come last.
+    IF has_expired THEN
+        DELETE FROM a2a_receipts c USING unnest(receipts) w
+        WHERE c.key BETWEEN w.key AND w.key AND c.expires_ms < now_ms;
+    END IF;
+    IF cardinality(receipts) > 0 THEN
+        INSERT INTO a2a_receipts SELECT key, content, id, version, now_ms + keep_ms
+        FROM unnest(receipts) WHERE id <> ALL (stale);
+    END IF;
     RETURN stale;
 END
 $$;
@@ -564,8 +587,9 @@ $$;
 -- Whoever could call a2a_apply_v1 may call a2a_apply_v3, and nobody else.
 IF old.relowner <> (SELECT proowner FROM pg_proc WHERE oid = 'a2a_apply_v3'::regproc) THEN
     EXECUTE format('ALTER FUNCTION a2a_apply_v3 OWNER TO %s', old.relowner::regrole);
-    EXECUTE format('ALTER TYPE a2a_head_v3 OWNER TO %s', old.relowner::regrole);
-    EXECUTE format('ALTER TYPE a2a_move_v3 OWNER TO %s', old.relowner::regrole);
+    FOREACH each_type IN ARRAY '{a2a_head_v3, a2a_move_v3, a2a_job_v3, a2a_receipt_v3}'::text[] LOOP
+        EXECUTE format('ALTER TYPE %s OWNER TO %s', each_type, old.relowner::regrole);
+    END LOOP;
 END IF;
 FOR granted IN
     SELECT CASE WHEN oid = 'a2a_apply_v3'::regproc THEN 'REVOKE ALL ON FUNCTION a2a_apply_v3 FROM %s'

@@ -34,11 +34,13 @@ impl Sending<'_> {
         let Some(copy) = copy else {
             return self.open_turn(request, None).await;
         };
-        let original = match copy.original().await? {
+        // The commit that makes a task looks for its receipt itself. An answer would first end the open turn.
+        let is_answer = request.message.task_id.is_some();
+        let original = match if is_answer { copy.original().await? } else { None } {
             Some(original) => original,
             None => match self.open_turn(request.clone(), Some(copy.receipt.clone())).await {
                 Ok(reply) => return Ok(reply),
-                // The cause may be that another replica has just accepted the same message.
+                // The cause may be that the same message has been accepted.
                 Err(error) => copy.original().await?.ok_or(error)?,
             },
         };

@@ -6,13 +6,14 @@ use serde::Serialize;
 
 use super::delivery::{DeliveryEdit, DeliveryRow};
 use super::push::PushRow;
-use super::receipt::{ReceiptEdit, ReceiptRow};
+use super::receipt::{Receipt, ReceiptEdit, ReceiptRow};
 use super::row::{ChangeRow, Labels, Payload, TaskRow};
-use super::run::RunEdit;
+use super::run::{JobState, RunEdit};
 use super::signal::{SignalEdit, SignalRow};
 use super::timeline::TimelineRow;
 
-/// A mutation is *stale*, and does nothing, unless the task's row is still as it was planned against.
+/// A mutation is *stale*, and does nothing, unless the task's row is still as it was planned against. An
+/// insert is stale too if its receipt is taken.
 #[expect(clippy::large_enum_variant, reason = "the largest variant is the common one")]
 pub(crate) enum Mutation {
     Insert { row: TaskRow, body: Payload, related: Related },
@@ -67,6 +68,20 @@ pub(crate) struct Related {
 }
 
 impl Related {
+    /// Whichever comes second, a wait or its signal, makes the job due.
+    pub fn may_wake_job(&self) -> bool {
+        let job = self.run.as_ref().and_then(RunEdit::row);
+        matches!(self.signal, Some(SignalEdit::Add { .. }))
+            || job.is_some_and(|job| job.state == JobState::Sleeping && job.signal.is_some())
+    }
+
+    pub fn new_receipt(&self) -> Option<&Receipt> {
+        match &self.receipt {
+            Some(ReceiptEdit::Put { receipt, .. }) => Some(receipt),
+            _ => None,
+        }
+    }
+
     /// The bytes of its large parts.
     fn len(&self) -> usize {
         let signals = match &self.signal {

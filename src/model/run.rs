@@ -32,6 +32,18 @@ pub(crate) enum JobState {
 }
 
 impl JobState {
+    /// As it is stored.
+    #[cfg(feature = "postgres")]
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Sleeping => "sleeping",
+            Self::AwaitingInput => "awaiting-input",
+            Self::Stopped => "stopped",
+        }
+    }
+
     pub fn is_open(self) -> bool {
         matches!(self, Self::Queued | Self::Running | Self::Sleeping)
     }
@@ -258,7 +270,6 @@ impl RunEdit {
     }
 
     /// The request that it stores, as JSON.
-    #[cfg(feature = "sqlite")]
     pub fn request(&self) -> Option<&str> {
         match self {
             Self::Put { stored_request, .. } => stored_request.as_ref().map(|it| &*it.request),

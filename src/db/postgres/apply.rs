@@ -1,15 +1,15 @@
 //! Mutations as the arguments of `a2a_apply_v3`, which a migration defines.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
 use sqlx::postgres::PgConnection;
 
+use super::records::{JobFields, record, task_record};
 use crate::db::random_id;
 use crate::db::sql::durability;
 use crate::model::delivery::DeliveryEdit;
-use crate::model::mutation::{Mutation, RestoredRows};
+use crate::model::mutation::{Mutation, Related, RestoredRows};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
 use crate::model::run::RunEdit;
@@ -21,27 +21,26 @@ pub(in crate::db) const APPLY: &str = concat!(
     "SELECT a2a_apply_v3(\
     $1::text[]::a2a_head_v3[], $2::text[]::a2a_head_v3[], $3::text[]::a2a_part_v1[], \
     $4::text[]::a2a_part_v1[], $5::text[]::a2a_part_v1[], $6::text[]::a2a_move_v3[], \
-    $7::text[]::a2a_extra_v1[], $8, $9, $10::jsonb, $11), ",
-    durability!("$12"),
+    $7::text[]::a2a_extra_v1[], $8::text[]::a2a_job_v3[], $9::text[]::a2a_job_v3[], \
+    $10::text[]::a2a_job_v3[], $11::text[]::a2a_receipt_v3[], $12, $13, $14, $15::jsonb, $16), ",
+    durability!("$17"),
 );
 
-/// What is written beside one task.
+/// What few writes have, for one task.
 #[derive(Serialize)]
 struct Side<'a> {
     id: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     agent: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    run: Option<&'a RunEdit>,
-    /// For a new job.
-    #[serde(flatten)]
-    whose: Option<Whose<'a>>,
+    /// Whether the job and the signal that it waits for may now both be there.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    may_wake: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     signal: Option<&'a SignalEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     deliveries: Option<&'a DeliveryEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    receipt: Option<&'a ReceiptEdit>,
+    reply: Option<&'a ReceiptEdit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     restored: Option<&'a RestoredRows>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,66 +49,35 @@ struct Side<'a> {
     timeline: &'a [TimelineRow],
 }
 
-#[derive(Serialize)]
-struct Whose<'a> {
-    owner: &'a str,
-    context_id: &'a str,
-}
-
-/// A composite value in Postgres's text form, which it reads far faster than JSON.
-fn record(texts: &[Option<&str>], numbers: &[Option<i64>]) -> String {
-    let mut record = String::with_capacity(64 + 16 * (texts.len() + numbers.len()));
-    record.push('(');
-    for text in texts {
-        if let Some(text) = text {
-            record.push('"');
-            for c in text.chars() {
-                if matches!(c, '"' | '\\') {
-                    record.push('\\');
-                }
-                record.push(c);
+impl<'a> Side<'a> {
+    fn of(row: &'a TaskRow, related: &'a Related) -> Option<Self> {
+        let side = Self {
+            id: &row.id,
+            agent: row.agent.as_deref().filter(|_| related.follows_agent),
+            may_wake: related.may_wake_job(),
+            signal: related.signal.as_ref(),
+            deliveries: related.deliveries.as_ref(),
+            reply: related.receipt.as_ref().filter(|it| matches!(it, ReceiptEdit::Reply { .. })),
+            restored: related.restored.as_deref(),
+            last_error: related.last_error.as_ref(),
+            timeline: &related.timeline,
+        };
+        let is_empty = matches!(
+            side,
+            Self {
+                id: _,
+                agent: None,
+                may_wake: false,
+                signal: None,
+                deliveries: None,
+                reply: None,
+                restored: None,
+                last_error: None,
+                timeline: []
             }
-            record.push('"');
-        }
-        record.push(',');
+        );
+        (!is_empty).then_some(side)
     }
-    for number in numbers {
-        if let Some(number) = number {
-            let _ = write!(record, "{number}");
-        }
-        record.push(',');
-    }
-    record.pop();
-    record + ")"
-}
-
-fn task_record(row: &TaskRow, before: Option<&TaskRow>) -> String {
-    let (owner, agent, state) =
-        (row.owner.as_deref(), row.agent.as_deref(), state_name(&row.state));
-    record(
-        &[Some(&row.id), owner, agent, Some(&row.context_id), Some(state), Some(&row.status_time)],
-        &[
-            Some(row.version),
-            Some(row.write_id),
-            Some(row.revision),
-            Some(row.created_at),
-            Some(row.updated_at),
-            row.ended_at,
-            Some(row.size),
-            Some(row.status_size),
-            row.message_count,
-            row.artifact_count,
-            Some(row.folded_version),
-            Some(row.listed_version),
-            Some(row.pending_size),
-            row.events_from,
-            row.trim_version,
-            row.trim_since,
-            Some(row.shard),
-            row.lease_token,
-            before.map(|before| before.revision),
-        ],
-    )
 }
 
 fn json(value: &Option<impl Serialize>) -> sqlx::Result<Option<String>> {
@@ -128,6 +96,12 @@ struct BatchArguments<'a> {
     changes: Vec<String>,
     moves: Vec<String>,
     extras: Vec<String>,
+    new_jobs: Vec<String>,
+    changed_jobs: Vec<String>,
+    closed_jobs: Vec<String>,
+    /// Each has its key first, to be sorted by.
+    receipts: Vec<(&'a str, String)>,
+    deleted_jobs: Vec<&'a str>,
     deletes: Vec<&'a str>,
     texts: Vec<Option<&'a str>>,
     sides: Vec<Side<'a>>,
@@ -177,37 +151,31 @@ impl<'a> BatchArguments<'a> {
             let (labels, push) = (json(&related.labels)?, json(&related.push)?);
             self.extras.push(record(&[Some(id), labels.as_deref(), push.as_deref()], &[]));
         }
-        let (run, deliveries) = (related.run.as_ref(), related.deliveries.as_ref());
-        let (receipt, timeline) = (related.receipt.as_ref(), &related.timeline[..]);
-        let (restored, last_error) = (related.restored.as_deref(), related.last_error.as_ref());
-        let agent = row.agent.as_deref().filter(|_| related.follows_agent);
-        let whose = matches!(run, Some(RunEdit::Put { .. } | RunEdit::Restore(_))).then(|| Whose {
-            owner: row.owner.as_deref().unwrap_or_default(),
-            context_id: &row.context_id,
-        });
-        let signal = related.signal.as_ref();
-        let has_rows =
-            deliveries.is_some() || receipt.is_some() || restored.is_some() || signal.is_some();
-        if agent.is_some()
-            || run.is_some()
-            || has_rows
-            || last_error.is_some()
-            || !timeline.is_empty()
-        {
-            self.sides.push(Side {
-                id,
-                agent,
-                run,
-                whose,
-                signal,
-                deliveries,
-                receipt,
-                restored,
-                last_error,
-                timeline,
-            });
+        if let Some(edit) = &related.run {
+            self.add_job(row, edit);
         }
+        if let Some(ReceiptEdit::Put { receipt, version }) = &related.receipt {
+            let texts = [id, &receipt.key, &receipt.content].map(Some);
+            self.receipts
+                .push((&receipt.key, record(&texts, &[*version, receipt.keep_ms].map(Some))));
+        }
+        self.sides.extend(Side::of(row, related));
         Ok(())
+    }
+
+    fn add_job(&mut self, task: &'a TaskRow, edit: &'a RunEdit) {
+        if let RunEdit::Delete | RunEdit::Restore(_) = edit {
+            self.deleted_jobs.push(&task.id);
+        }
+        let jobs = match edit {
+            RunEdit::Put { .. } | RunEdit::Restore(_) => &mut self.new_jobs,
+            RunEdit::Update { .. } => &mut self.changed_jobs,
+            RunEdit::Close { .. } => &mut self.closed_jobs,
+            RunEdit::Delete => return,
+        };
+        let fields = JobFields::of(edit);
+        jobs.push(fields.record(task, self.texts.len() as i64));
+        self.texts.extend(fields.texts());
     }
 
     fn count(&mut self, row: &TaskRow, tasks: i64) {
@@ -241,22 +209,24 @@ pub(super) async fn apply(
 ) -> sqlx::Result<Vec<String>> {
     let mut arguments = BatchArguments::default();
     batch.iter().try_for_each(|mutation| arguments.add(mutation))?;
-    let BatchArguments {
-        inserts,
-        updates,
-        trims,
-        bodies,
-        changes,
-        moves,
-        extras,
-        deletes,
-        texts,
-        sides,
-    } = arguments;
-    let sides = json(&Some(sides).filter(|sides| !sides.is_empty()))?;
-    let records = [inserts, updates, trims, bodies, changes, moves, extras];
+    arguments.receipts.sort_unstable();
+    let sides = json(&Some(arguments.sides).filter(|sides| !sides.is_empty()))?;
+    let records = [
+        arguments.inserts,
+        arguments.updates,
+        arguments.trims,
+        arguments.bodies,
+        arguments.changes,
+        arguments.moves,
+        arguments.extras,
+        arguments.new_jobs,
+        arguments.changed_jobs,
+        arguments.closed_jobs,
+        arguments.receipts.into_iter().map(|(_, record)| record).collect(),
+    ];
     let query = records.into_iter().fold(sqlx::query_scalar(APPLY), |query, it| query.bind(it));
-    let query = query.bind(deletes).bind(texts).bind(sides);
+    let query = query.bind(arguments.deleted_jobs).bind(arguments.deletes);
+    let query = query.bind(arguments.texts).bind(sides);
     let query = query.bind(lock_wait.as_millis() as i64).bind(relaxed_durability);
     // Only reading to the end of the reply shows that the commit went through.
     let rows: Vec<Vec<String>> = query.fetch_all(connection).await?;

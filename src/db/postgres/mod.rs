@@ -5,6 +5,7 @@ pub(super) mod apply;
 mod connect;
 mod parameters;
 mod passfile;
+mod records;
 mod session_locks;
 mod standby;
 mod startup;
@@ -276,7 +277,7 @@ impl Connection for PostgresConnection {
             }
             _ => error,
         })?;
-        let apply = format!("a2a_apply_v3({}, NULL, 1000)", ["'{}'"; 9].join(", "));
+        let apply = format!("a2a_apply_v3({}, NULL, 1000)", ["'{}'"; 14].join(", "));
         // These touch no row, and need the rights that any task's writes do.
         let may_insert = ["a2a_tasks", "a2a_task_bodies", "a2a_task_changes", "a2a_task_counts"]
             .map(|table| format!("INSERT INTO {table} SELECT * FROM {table} WHERE false; "));

@@ -11,7 +11,7 @@ use super::statements::WriteStatement;
 use crate::model::mutation::{Mutation, Related};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::{JobState, RunEdit};
+use crate::model::run::RunEdit;
 use crate::model::signal::SignalEdit;
 use crate::model::state::state_name;
 
@@ -84,6 +84,7 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
             _ => 0,
         }),
         "receipt" => call.bind(json(&related.receipt)?),
+        "receipt_key" => call.bind(related.new_receipt().map(|it| &it.key)),
         "restored" => call.bind(json(&related.restored)?),
         "last_error" => call.bind(related.last_error.as_ref().and_then(Option::as_deref)),
         "timeline" => call.bind(json(&related.timeline)?),
@@ -109,16 +110,13 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
     let (labels, push) = (has(|it| it.labels.is_some()), has(|it| it.push.is_some()));
     let exists = mutation.before().is_some();
     let deliveries = mutation.related().and_then(|related| related.deliveries.as_ref());
-    let receipt = has(|it| matches!(it.receipt, Some(ReceiptEdit::Put { .. })));
+    let receipt = has(|it| it.new_receipt().is_some());
     let restored = has(|it| it.restored.is_some());
     let timeline = has(|it| !it.timeline.is_empty());
     let run = mutation.related().and_then(|related| related.run.as_ref());
     let gets_agent = gets_agent(mutation);
     let replaces_signals = has(|it| matches!(it.signal, Some(SignalEdit::Replace { .. })));
     let adds_signal = has(|it| matches!(it.signal, Some(SignalEdit::Add { .. })));
-    let awaits_signal = run
-        .and_then(RunEdit::row)
-        .is_some_and(|run| run.state == JobState::Sleeping && run.signal.is_some());
     let steps = [
         (WriteStatement::AddAgent, gets_agent),
         (guard, true),
@@ -172,7 +170,7 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         RunEdit::Close { .. } => WriteStatement::CloseRun,
         RunEdit::Delete => WriteStatement::DeleteRun,
     });
-    let wake = (adds_signal || awaits_signal).then_some(WriteStatement::WakeRun);
+    let wake = has(Related::may_wake_job).then_some(WriteStatement::WakeRun);
     steps.into_iter().filter_map(|(step, needed)| needed.then_some(step)).chain(run).chain(wake)
 }
 

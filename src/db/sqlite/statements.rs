@@ -174,7 +174,8 @@ impl WriteStatement {
             // The unused column's value shows the migration's trigger that this is no old server.
             Self::Insert => format!(
                 "INSERT INTO a2a_tasks (id, shard, lease_expires_ms, {all}) \
-                 VALUES (:id, {AGENT}, {}, {}) ON CONFLICT (id) DO NOTHING",
+                 SELECT :id, {AGENT}, {}, {} WHERE NOT EXISTS (SELECT 1 FROM a2a_receipts \
+                 WHERE key = :receipt_key AND expires_ms >= {now}) ON CONFLICT (id) DO NOTHING",
                 i64::MAX,
                 values(&all)
             ),
@@ -347,9 +348,7 @@ impl WriteStatement {
                 "receipts",
             ),
             Self::DropExpiredReceipt => {
-                format!(
-                    "DELETE FROM a2a_receipts WHERE key = :receipt ->> 'key' AND expires_ms < {now}"
-                )
+                format!("DELETE FROM a2a_receipts WHERE key = :receipt_key AND expires_ms < {now}")
             }
             Self::AddReceipt => format!(
                 "INSERT INTO a2a_receipts (key, content, task_id, version, expires_ms) \

@@ -3,7 +3,7 @@
 use std::slice;
 
 use crate::db::Fetch;
-use crate::db::queries::{content, log, push, signals};
+use crate::db::queries::{content, log, push, receipts, signals};
 use crate::engine::clock::random_id;
 use crate::error::{Error, Result};
 use crate::model::lost_reply::{Verdict, verdict};
@@ -34,7 +34,7 @@ pub(super) async fn plan(
     let mut extras = Extras::default();
     loop {
         match planner(write, rules).plan(view.as_ref(), &extras) {
-            Ok(plan) => return Ok(plan),
+            Ok(plan) => return check_receipt(db, &plan).await.map(|()| plan),
             Err(PlanError::Refused(refusal)) => return Err(refusal),
             Err(PlanError::NeedsTask) => {
                 let read = content::full_task(&mut *db, id, &Scope::ALL).await?;
@@ -50,6 +50,17 @@ pub(super) async fn plan(
             }
         }
     }
+}
+
+/// An insert whose receipt is taken would be stale however often it was sent.
+async fn check_receipt(db: impl Fetch, plan: &Plan) -> Result<()> {
+    if let Some(Mutation::Insert { related, .. }) = &plan.mutation
+        && let Some(receipt) = related.new_receipt()
+        && let Some(original) = receipts::find(db, &receipt.key).await?
+    {
+        return Err(Error::AlreadyExists { id: original.task_id });
+    }
+    Ok(())
 }
 
 /// Whether a mutation whose reply was lost was committed. `None` if there is no telling.

@@ -1,6 +1,7 @@
 //! Runs that outlive their server, their limits, and commits that the application shares.
 
 mod checkpoints;
+mod cost;
 mod crashes;
 mod deadlines;
 pub mod doomed;
