@@ -3,6 +3,7 @@
 mod backend;
 mod driver;
 mod idle;
+mod job_fields;
 mod lifeline;
 mod migrate;
 pub(crate) mod open;

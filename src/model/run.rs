@@ -33,7 +33,6 @@ pub(crate) enum JobState {
 
 impl JobState {
     /// As it is stored.
-    #[cfg(feature = "postgres")]
     pub fn name(self) -> &'static str {
         match self {
             Self::Queued => "queued",
@@ -53,7 +52,7 @@ impl JobState {
 pub(crate) const NO_REPLICA: i64 = 0;
 
 /// The small columns of a row of `a2a_jobs`. Its task is leased while it is queued, running or sleeping.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct RunRow {
     pub agent: String,
     /// The type of an agent that has no name. Without one, any replica of its agent may take it.
@@ -94,7 +93,7 @@ pub(crate) struct RunRow {
 }
 
 /// What a replica needs in order to start a turn from the queue, as JSON.
-#[derive(Clone, Default, PartialEq, Serialize)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct StoredRequest {
     pub request: String,
     /// The key that `headers` is sealed with.
@@ -107,9 +106,8 @@ pub(crate) struct StoredRequest {
 }
 
 /// A job with all its columns, as a backup or a move carries it. The texts are JSON.
-#[derive(Clone, Default, PartialEq, Serialize)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct WholeJob {
-    #[serde(flatten)]
     pub row: RunRow,
     /// On the database's clock.
     pub deadline_ms: Option<i64>,
@@ -195,8 +193,7 @@ pub(crate) fn message_index(history: &[Message], prior: Option<&Prior>) -> usize
         + usize::from(unlisted_question(status, history.get(..count).unwrap_or_default()).is_some())
 }
 
-#[derive(Clone, PartialEq, Serialize)]
-#[serde(untagged)]
+#[derive(Clone, PartialEq)]
 pub(crate) enum CheckpointEdit {
     /// The task is at its checkpoint in this version. Without a state, the last one stays.
     Move { checkpoint_version: i64, checkpoint: Option<String> },
@@ -204,20 +201,15 @@ pub(crate) enum CheckpointEdit {
     Keep { checkpoint_task: String },
 }
 
-#[derive(Clone, PartialEq, Serialize)]
-#[serde(tag = "edit", rename_all = "snake_case")]
+#[derive(Clone, PartialEq)]
 pub(crate) enum RunEdit {
     /// Opens a turn. The last checkpoint of the job that it replaces becomes its previous one.
     Put {
-        #[serde(flatten)]
         row: RunRow,
-        #[serde(flatten)]
         stored_request: Option<StoredRequest>,
     },
     Update {
-        #[serde(flatten)]
         row: RunRow,
-        #[serde(flatten)]
         checkpoint: Option<CheckpointEdit>,
         /// Replaces the stored one.
         request: Option<String>,
@@ -228,14 +220,13 @@ pub(crate) enum RunEdit {
         state: JobState,
         deadline_in_ms: Option<i64>,
         cancel: Option<String>,
-        #[serde(flatten)]
         teller: Option<Teller>,
     },
     Delete,
 }
 
 /// A replica that offers to tell its agent of an ending. It gets the job if no other holds it.
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Teller {
     pub agent: String,
     pub replica_id: i64,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use sqlx::postgres::PgConnection;
 
-use super::records::{JobFields, record, task_record};
+use super::records::{job_record, job_texts, record, task_record};
+use crate::db::job_fields::JobFields;
 use crate::db::random_id;
 use crate::db::sql::durability;
 use crate::model::delivery::DeliveryEdit;
@@ -174,8 +175,8 @@ impl<'a> BatchArguments<'a> {
             RunEdit::Delete => return,
         };
         let fields = JobFields::of(edit);
-        jobs.push(fields.record(task, self.texts.len() as i64));
-        self.texts.extend(fields.texts());
+        jobs.push(job_record(&fields, task, self.texts.len() as i64));
+        self.texts.extend(job_texts(&fields));
     }
 
     fn count(&mut self, row: &TaskRow, tasks: i64) {

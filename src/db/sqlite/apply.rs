@@ -2,27 +2,39 @@
 //!
 //! Each call to sqlx is a trip to the connection's thread, so all of a mutation's statements go in one call.
 
+use std::sync::LazyLock;
+
 use futures::TryStreamExt;
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnection};
 use sqlx::{AssertSqlSafe, Executor, Sqlite};
 
 use super::statements::WriteStatement;
+use crate::db::job_fields::JobFields;
 use crate::model::mutation::{Mutation, Related};
 use crate::model::receipt::ReceiptEdit;
 use crate::model::row::TaskRow;
-use crate::model::run::RunEdit;
+use crate::model::run::{JobState, RunEdit};
 use crate::model::signal::SignalEdit;
 use crate::model::state::state_name;
 
+/// Mutations with the same statements share a call, this many or one at a time. sqlx prepares each text of a
+/// call apart, so more sizes would fill its cache.
+const MUTATIONS_PER_CALL: usize = 8;
+
 type Call<'q> = Query<'q, Sqlite, SqliteArguments>;
 
-fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Call<'q>> {
+fn bind<'q>(
+    call: Call<'q>,
+    name: &str,
+    mutation: &Mutation,
+    job: &JobFields<'_>,
+) -> sqlx::Result<Call<'q>> {
     let (Mutation::Insert { row, .. }
     | Mutation::Update { row, .. }
     | Mutation::Delete { before: row }) = mutation;
-    let unrelated = Related::default();
-    let related = mutation.related().unwrap_or(&unrelated);
+    static UNRELATED: LazyLock<Related> = LazyLock::new(Related::default);
+    let related = mutation.related().unwrap_or(&UNRELATED);
     let (change, deliveries) = (mutation.changes().first(), related.deliveries.as_ref());
     let of_body = |column: usize| mutation.body().and_then(|body| body.columns()[column]);
     let of_change = |column: usize| change.and_then(|change| change.payload.columns()[column]);
@@ -73,8 +85,6 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
             call.bind(json(&Vec::from_iter(rows))?)
         }
         "labels" => call.bind(json(&related.labels)?),
-        "run" => call.bind(json(&related.run)?),
-        "request" => call.bind(related.run.as_ref().and_then(RunEdit::request)),
         "agent" => call.bind(deliveries.and_then(|edit| edit.agent.as_deref())),
         "sent_version" => call.bind(deliveries.map(|edit| edit.version)),
         "sent_write_id" => call.bind(deliveries.map(|edit| edit.write_id)),
@@ -83,12 +93,51 @@ fn bind<'q>(call: Call<'q>, name: &str, mutation: &Mutation) -> sqlx::Result<Cal
             Some(SignalEdit::Add { forget_through, .. }) => forget_through,
             _ => 0,
         }),
-        "receipt" => call.bind(json(&related.receipt)?),
+        "reply" => call.bind(json(&related.receipt)?),
+        "receipt_content" => call.bind(related.new_receipt().map(|it| &it.content)),
+        "keep_ms" => call.bind(related.new_receipt().map(|it| it.keep_ms)),
         "receipt_key" => call.bind(related.new_receipt().map(|it| &it.key)),
         "restored" => call.bind(json(&related.restored)?),
         "last_error" => call.bind(related.last_error.as_ref().and_then(Option::as_deref)),
         "timeline" => call.bind(json(&related.timeline)?),
         "push" => call.bind(json(&related.push)?),
+        _ => return bind_job(call, name, job),
+    })
+}
+
+fn bind_job<'q>(call: Call<'q>, name: &str, job: &JobFields<'_>) -> sqlx::Result<Call<'q>> {
+    let run = &job.row;
+    Ok(match name {
+        "job_agent" => call.bind(&run.agent),
+        "job_state" => call.bind(run.state.name()),
+        "agent_type" => call.bind(&run.agent_type),
+        "replica_id" => call.bind(run.replica_id),
+        "accepted_at" => call.bind(run.accepted_at),
+        "accepted_version" => call.bind(run.accepted_version),
+        "attempt" => call.bind(run.attempt),
+        "crashes" => call.bind(run.crashes),
+        "retries" => call.bind(run.retries),
+        "has_asked" => call.bind(run.has_asked),
+        "deadline_in_ms" => call.bind(run.deadline_in_ms),
+        "run_at_ms" => call.bind(run.run_at_ms),
+        "delay_ms" => call.bind(run.delay_ms),
+        "is_new_message" => call.bind(run.is_new_message),
+        "holds_context" => call.bind(run.holds_context),
+        "seat" => call.bind(run.seat),
+        "refused_for_ms" => call.bind(run.refused_for_ms),
+        "is_resumable" => call.bind(run.is_resumable),
+        "job_signal" => call.bind(&run.signal),
+        "job_error" => call.bind(&run.last_error),
+        "deadline_ms" => call.bind(job.deadline_ms),
+        "checkpoint_version" => call.bind(job.checkpoint_version),
+        "key_id" => call.bind(job.key_id),
+        "request" => call.bind(job.request),
+        "headers" => call.bind(job.headers),
+        "prior" => call.bind(job.prior),
+        "checkpoint" => call.bind(job.checkpoint),
+        "previous_checkpoint" => call.bind(job.previous_checkpoint),
+        "checkpoint_task" => call.bind(job.checkpoint_task),
+        "cancel" => call.bind(job.cancel),
         _ => return Err(sqlx::Error::InvalidArgument(format!("no value for :{name}"))),
     })
 }
@@ -164,6 +213,9 @@ fn steps(mutation: &Mutation) -> impl Iterator<Item = WriteStatement> + Clone {
         (WriteStatement::AddRequest, run.and_then(RunEdit::request).is_some()),
     ];
     let run = run.map(|edit| match edit {
+        RunEdit::Put { row, .. } if !exists && row.state != JobState::Queued => {
+            WriteStatement::AddRun
+        }
         RunEdit::Put { .. } => WriteStatement::PutRun,
         RunEdit::Restore(_) => WriteStatement::RestoreRun,
         RunEdit::Update { .. } => WriteStatement::UpdateRun,
@@ -190,31 +242,46 @@ pub(super) async fn apply(
     batch: &[&Mutation],
     commit: bool,
 ) -> sqlx::Result<Vec<String>> {
+    let mut by_steps = Vec::from_iter(batch.iter().map(|it| (Vec::from_iter(steps(it)), *it)));
+    by_steps.sort_by(|a, b| a.0.cmp(&b.0));
+    let mut calls = Vec::new();
+    for alike in by_steps.chunk_by(|a, b| a.0 == b.0) {
+        let (groups, rest) = alike.split_at(alike.len() - alike.len() % MUTATIONS_PER_CALL);
+        calls.extend(groups.chunks(MUTATIONS_PER_CALL).chain(rest.chunks(1)));
+    }
     let mut stale = Vec::new();
-    for (index, mutation) in batch.iter().enumerate() {
-        let (begins, commits) = (commit && index == 0, commit && index + 1 == batch.len());
-        if !apply_one(connection, mutation, begins, commits).await? {
-            stale.push(mutation.id().to_owned());
-        }
+    for (index, alike) in calls.iter().enumerate() {
+        let (begins, commits) = (commit && index == 0, commit && index + 1 == calls.len());
+        stale.extend(apply_alike(connection, alike, begins, commits).await?);
     }
     Ok(stale)
 }
 
-async fn apply_one(
+async fn apply_alike(
     connection: &mut SqliteConnection,
-    mutation: &Mutation,
+    alike: &[(Vec<WriteStatement>, &Mutation)],
     begins: bool,
     commits: bool,
-) -> sqlx::Result<bool> {
-    let steps = steps(mutation).map(WriteStatement::compiled);
+) -> sqlx::Result<Vec<String>> {
     let statements = (begins.then_some("BEGIN IMMEDIATE").into_iter())
-        .chain(steps.clone().map(|step| step.sql.as_str()))
+        .chain(alike.iter().flat_map(|(steps, _)| steps).map(|step| step.compiled().sql.as_str()))
         .chain(commits.then_some("COMMIT"));
     let mut call = sqlx::query(AssertSqlSafe(statements.collect::<Vec<_>>().join(";")));
-    for name in steps.flat_map(|step| &step.names) {
-        call = bind(call, name, mutation)?;
+    for (steps, mutation) in alike {
+        let edit = mutation.related().and_then(|related| related.run.as_ref());
+        let job = edit.map(JobFields::of).unwrap_or_default();
+        for name in steps.iter().flat_map(|step| &step.compiled().names) {
+            call = bind(call, name, mutation, &job)?;
+        }
     }
     let results: Vec<_> = connection.execute_many(call).try_collect().await?;
-    let guard = results.get(usize::from(begins) + usize::from(gets_agent(mutation)));
-    Ok(guard.is_some_and(|result| result.rows_affected() > 0))
+    let (mut stale, mut at) = (Vec::new(), usize::from(begins));
+    for (steps, mutation) in alike {
+        let guard = results.get(at + usize::from(gets_agent(mutation)));
+        if guard.is_none_or(|result| result.rows_affected() == 0) {
+            stale.push(mutation.id().to_owned());
+        }
+        at += steps.len();
+    }
+    Ok(stale)
 }

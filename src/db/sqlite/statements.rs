@@ -10,7 +10,7 @@ use crate::model::timeline::MAX_ENTRIES;
 
 macro_rules! steps {
     ($($(#[$doc:meta])* $step:ident,)*) => {
-        #[derive(Debug, Clone, Copy)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         pub(in crate::db) enum WriteStatement {
             $($(#[$doc])* $step,)*
         }
@@ -48,6 +48,8 @@ steps! {
     AddSignal,
     ForgetSignals,
     ConsumeSignal,
+    /// The job of a new task that is not queued. It reads no other job, so SQLite needs no temporary table.
+    AddRun,
     PutRun,
     RestoreRun,
     DropRequest,
@@ -127,28 +129,36 @@ impl WriteStatement {
                 columns.replace(", ", "', value ->> '"),
             )
         };
+        const GIVEN: &str = "accepted_at, accepted_version, attempt, crashes, retries, has_asked, \
+            is_new_message, replica_id, seat, agent_type, checkpoint_version, key_id, headers, prior, \
+            checkpoint, checkpoint_task, cancel";
+        let job = format!(
+            "agent, state, signal, last_error, owner, context_id, deadline_ms, run_at_ms, {GIVEN}, \
+             round, place, holds_context, previous_checkpoint"
+        );
+        // `rest` has the values of the last four columns.
+        let add_run = |rest: &str, from: &str| {
+            format!(
+                "INSERT INTO a2a_jobs (task_id, {job}) SELECT :id, :job_agent, :job_state, :job_signal, \
+                 :job_error, coalesce(:owner, ''), :context_id, \
+                 coalesce(:deadline_ms, {now} + :deadline_in_ms), coalesce(:run_at_ms, {now} + :delay_ms), \
+                 {}, {rest} {from} WHERE {APPLIED}",
+                values(GIVEN),
+            )
+        };
         // It must not be `INSERT OR REPLACE`, which would delete the job that holds the same context.
         let put_run = |round: &str, place: &str, holds_context: &str, previous_checkpoint: &str| {
-            const GIVEN: &str = "agent, state, replica_id, accepted_at, accepted_version, attempt, \
-                crashes, has_asked, checkpoint_version, cancel, key_id, headers, prior, checkpoint, \
-                checkpoint_task, agent_type, run_at_ms, seat, retries, signal, last_error, is_new_message";
-            let all = format!(
-                "owner, context_id, deadline_ms, round, place, holds_context, previous_checkpoint, {GIVEN}"
+            let rest = format!(
+                "iif(w.is_queued, {round}, NULL), iif(w.is_queued, {place}, NULL), {holds_context}, {previous_checkpoint}"
             );
+            let from = "FROM (SELECT :job_agent AS agent, :replica_id AS replica_id, \
+                :accepted_at AS accepted_at, coalesce(:owner, '') AS owner, :context_id AS context_id, \
+                :attempt = 0 OR :is_new_message AS is_new, :job_state = 'queued' AS is_queued) w";
             format!(
-                "INSERT INTO a2a_jobs (task_id, {all}) SELECT :id, owner, context_id, \
-                 coalesce(run ->> 'deadline_ms', {now} + (run ->> 'deadline_in_ms')), \
-                 CASE run ->> 'state' WHEN 'queued' THEN {round} END, \
-                 CASE run ->> 'state' WHEN 'queued' THEN {place} END, \
-                 {holds_context}, {previous_checkpoint}, run ->> '{}' \
-                 FROM (SELECT run, run ->> 'agent' AS agent, run ->> 'replica_id' AS replica_id, \
-                 run ->> 'accepted_at' AS accepted_at, coalesce(:owner, '') AS owner, \
-                 :context_id AS context_id, run ->> 'attempt' = 0 OR run ->> 'is_new_message' AS is_new \
-                 FROM (SELECT :run AS run)) w WHERE {APPLIED} \
-                 ON CONFLICT (task_id) DO UPDATE SET blocked_by = NULL, refused_since_ms = NULL, \
-                 ({all}) = (excluded.{})",
-                GIVEN.replace(", ", "', run ->> '"),
-                all.replace(", ", ", excluded."),
+                "{} ON CONFLICT (task_id) DO UPDATE SET blocked_by = NULL, refused_since_ms = NULL, \
+                 ({job}) = (excluded.{})",
+                add_run(&rest, from),
+                job.replace(", ", ", excluded."),
             )
         };
         match self {
@@ -261,18 +271,19 @@ impl WriteStatement {
                  AND {} IS NOT NULL AND {APPLIED}",
                 first_signal("position"),
             ),
+            Self::AddRun => add_run("NULL, NULL, :holds_context, NULL", ""),
             Self::PutRun => put_run(
                 &next_round("w"),
                 &format!("max(w.accepted_at, coalesce({} + 1, 0))", last_place("w")),
-                "run ->> 'holds_context'",
+                ":holds_context",
                 "(SELECT coalesce(checkpoint, previous_checkpoint) FROM a2a_jobs WHERE task_id = :id)",
             ),
             Self::RestoreRun => put_run(
                 "-1",
                 "w.accepted_at",
-                "run ->> 'holds_context' AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = w.agent \
+                ":holds_context AND NOT EXISTS (SELECT 1 FROM a2a_jobs WHERE agent = w.agent \
                  AND owner = w.owner AND context_id = w.context_id AND holds_context AND task_id <> :id)",
-                "run ->> 'previous_checkpoint'",
+                ":previous_checkpoint",
             ),
             Self::DropRequest => {
                 format!("DELETE FROM a2a_job_requests WHERE task_id = :id AND {APPLIED}")
@@ -282,34 +293,34 @@ impl WriteStatement {
                  SELECT :id, :request WHERE {APPLIED}"
             ),
             Self::UpdateRun => format!(
-                "UPDATE a2a_jobs SET state = run ->> 'state', replica_id = run ->> 'replica_id', \
-                 attempt = run ->> 'attempt', crashes = run ->> 'crashes', \
-                 has_asked = run ->> 'has_asked', agent_type = run ->> 'agent_type', \
-                 deadline_ms = coalesce(deadline_ms, {now} + (run ->> 'deadline_in_ms')), \
-                 run_at_ms = coalesce(run ->> 'run_at_ms', {now} + (run ->> 'delay_ms')), \
-                 round = iif(run ->> 'state' = 'queued', -1, NULL), blocked_by = NULL, \
-                 place = iif(run ->> 'state' = 'queued', accepted_at, NULL), \
-                 holds_context = run ->> 'holds_context', seat = run ->> 'seat', is_new_message = 0, \
-                 retries = run ->> 'retries', signal = run ->> 'signal', last_error = run ->> 'last_error', \
-                 refused_since_ms = CASE WHEN run ->> 'refused_for_ms' IS NOT NULL \
+                "UPDATE a2a_jobs SET state = :job_state, replica_id = :replica_id, \
+                 attempt = :attempt, crashes = :crashes, \
+                 has_asked = :has_asked, agent_type = :agent_type, \
+                 deadline_ms = coalesce(deadline_ms, {now} + :deadline_in_ms), \
+                 run_at_ms = coalesce(:run_at_ms, {now} + :delay_ms), \
+                 round = iif(:job_state = 'queued', -1, NULL), blocked_by = NULL, \
+                 place = iif(:job_state = 'queued', accepted_at, NULL), \
+                 holds_context = :holds_context, seat = :seat, is_new_message = 0, \
+                 retries = :retries, signal = :job_signal, last_error = :job_error, \
+                 refused_since_ms = CASE WHEN :refused_for_ms IS NOT NULL \
                  THEN coalesce(refused_since_ms, {now}) END, \
-                 checkpoint_version = CASE WHEN run ->> 'is_resumable' \
-                 THEN coalesce(run ->> 'checkpoint_version', checkpoint_version) END, \
-                 checkpoint = coalesce(run ->> 'checkpoint', checkpoint), \
-                 checkpoint_task = CASE WHEN run ->> 'checkpoint_version' IS NULL \
-                 THEN coalesce(run ->> 'checkpoint_task', checkpoint_task) END \
-                 FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
+                 checkpoint_version = CASE WHEN :is_resumable \
+                 THEN coalesce(:checkpoint_version, checkpoint_version) END, \
+                 checkpoint = coalesce(:checkpoint, checkpoint), \
+                 checkpoint_task = CASE WHEN :checkpoint_version IS NULL \
+                 THEN coalesce(:checkpoint_task, checkpoint_task) END \
+                 WHERE task_id = :id AND {APPLIED}"
             ),
             Self::CloseRun => format!(
-                "UPDATE a2a_jobs SET state = run ->> 'state', cancel = run ->> 'cancel', \
-                 deadline_ms = {now} + (run ->> 'deadline_in_ms'), \
-                 replica_id = CASE run ->> 'state' WHEN 'stopped' THEN coalesce(replica_id, \
-                 CASE agent WHEN run ->> 'agent' THEN run ->> 'replica_id' END) END, \
+                "UPDATE a2a_jobs SET state = :job_state, cancel = :cancel, \
+                 deadline_ms = {now} + :deadline_in_ms, \
+                 replica_id = CASE :job_state WHEN 'stopped' THEN coalesce(replica_id, \
+                 CASE agent WHEN :job_agent THEN :replica_id END) END, \
                  has_asked = 0, run_at_ms = NULL, refused_since_ms = NULL, key_id = NULL, \
                  headers = NULL, prior = NULL, checkpoint_task = NULL, round = NULL, place = NULL, \
                  blocked_by = NULL, holds_context = 0, seat = NULL, signal = NULL, last_error = NULL, \
                  is_new_message = 0 \
-                 FROM (SELECT :run AS run) WHERE task_id = :id AND {APPLIED}"
+                 WHERE task_id = :id AND {APPLIED}"
             ),
             Self::DeleteRun => format!("DELETE FROM a2a_jobs WHERE task_id = :id AND {APPLIED}"),
             Self::PruneDeliveries => format!(
@@ -352,12 +363,11 @@ impl WriteStatement {
             }
             Self::AddReceipt => format!(
                 "INSERT INTO a2a_receipts (key, content, task_id, version, expires_ms) \
-                 SELECT r ->> 'key', r ->> 'content', :id, r ->> 'version', \
-                 {now} + (r ->> 'keep_ms') FROM (SELECT :receipt AS r) WHERE {APPLIED}"
+                 SELECT :receipt_key, :receipt_content, :id, :accepted_version, {now} + :keep_ms WHERE {APPLIED}"
             ),
             Self::NoteReply => format!(
-                "UPDATE a2a_receipts SET reply_id = :receipt ->> 'reply_id' \
-                 WHERE task_id = :id AND version = :receipt ->> 'version' AND {APPLIED}"
+                "UPDATE a2a_receipts SET reply_id = :reply ->> 'reply_id' \
+                 WHERE task_id = :id AND version = :reply ->> 'version' AND {APPLIED}"
             ),
             Self::DropError => {
                 format!("DELETE FROM a2a_task_errors WHERE task_id = :id AND {APPLIED}")
