@@ -59,6 +59,7 @@ struct Unsaved {
     payloads: Vec<Option<Payload>>,
     events: Vec<Option<StreamResponse>>,
     weight: usize,
+    has_more_than_chunks: bool,
     relabels: bool,
     rewrite: Option<Rewrite>,
     cause: Option<Cause>,
@@ -107,6 +108,11 @@ impl Draft {
 
     pub fn has_unsaved(&self) -> bool {
         (self.row.position(), self.row.lease_token) != self.saved
+    }
+
+    pub fn has_only_chunks_unsaved(&self) -> bool {
+        let Unsaved { payloads, has_more_than_chunks, .. } = &self.unsaved;
+        !payloads.is_empty() && !has_more_than_chunks
     }
 
     /// About how much memory the unsaved events take.
@@ -218,7 +224,7 @@ impl Draft {
         now: i64,
         is_due: fn(&TaskRow) -> bool,
     ) -> Result<Progress> {
-        let Unsaved { payloads, events, weight, relabels, rewrite, cause } =
+        let Unsaved { payloads, events, weight, relabels, rewrite, cause, .. } =
             mem::take(&mut self.unsaved);
         let (after, lease_token) = self.saved;
         let row = &mut self.row;
@@ -311,6 +317,7 @@ impl Draft {
     fn record(&mut self, payload: Option<Payload>, event: Option<StreamResponse>, weight: usize) {
         self.row.events_from.get_or_insert(self.row.version);
         self.is_history_folded &= payload.as_ref().is_none_or(|it| it.history.is_none());
+        self.unsaved.has_more_than_chunks |= payload.is_some();
         self.unsaved.payloads.push(payload);
         self.unsaved.events.push(event);
         self.unsaved.weight += weight;

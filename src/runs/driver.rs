@@ -13,7 +13,7 @@ use a2a::{A2AError, Message, Task, TaskState, TaskStatus};
 use futures::future::{BoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::agent::{self, DurableAgent, Guarded};
@@ -44,6 +44,12 @@ const TIME_SLICE: Duration = Duration::from_millis(2);
 
 /// How many times a run lets other tasks go first, in the hope of another chunk for the same commit.
 const MOST_YIELDS: usize = 32;
+
+/// Under load, a run's chunks wait for company, for a few times as long as writes wait in their lanes. That
+/// makes fewer writes, so the lanes stay short, and each chunk reaches its client sooner than from a long one.
+const LINGER_FACTOR: u32 = 4;
+const SHORTEST_LINGER: Duration = Duration::from_millis(2);
+const LONGEST_LINGER: Duration = Duration::from_millis(100);
 
 /// A suspect that has run for this many lease periods lets the next one start beside it. It may never
 /// save a checkpoint or end, and would otherwise keep the others waiting for ever.
@@ -200,8 +206,10 @@ impl RunDriver {
         let mut lost = pin!(Some(until_lost(store.db(), watcher, &id, self.lease.token)));
         let mut stopping = pin!(stopping.cancelled());
         let mut commit: Option<BoxFuture<'_, Result<Committed>>> = None;
+        let mut linger = pin!(None);
         loop {
-            if commit.is_none() {
+            let lingers = linger.is_some() && self.turn.may_linger() && self.exit.is_none();
+            if commit.is_none() && !lingers {
                 if self.turn.needs_commit() {
                     commit = Some(self.start_commit(&kit.committer)?);
                 } else if self.exit.is_some() || !self.turn.is_open() {
@@ -230,18 +238,21 @@ impl RunDriver {
                 Some(committed) = OptionFuture::from(commit.as_mut()) => {
                     commit = None;
                     self.note_commit(committed?);
+                    let time = (LINGER_FACTOR * store.shared.writer.lane_wait()).min(LONGEST_LINGER);
+                    linger.set((time >= SHORTEST_LINGER).then(|| sleep(time)));
                     if let Some(lease) = self.next_lease.take() {
                         let watcher = store.shared.feed.watch_hints(&id);
                         lost.set(Some(until_lost(store.db(), watcher, &id, lease.token)));
                         self.lease = lease;
                     }
                 }
+                Some(()) = OptionFuture::from(linger.as_mut().as_pin_mut()) => linger.set(None),
                 Some(error) = OptionFuture::from(lost.as_mut().as_pin_mut()) => return Err(error.into()),
                 () = &mut stopping, if is_active => self.stop_for_shutdown()?,
                 Some(reason) = OptionFuture::from(deadline), if is_active => self.fail(reason.into())?,
                 Some(()) = OptionFuture::from(probation) => self.suspicion = None,
                 Some(request) = self.grant_requests.recv(), if is_active => self.turn.sharing.request(request),
-                step = self.steps.next(), if may_poll => self.gather(step, commit.is_none()).await?,
+                step = self.steps.next(), if may_poll => self.gather(step, commit.is_none() && linger.is_none()).await?,
             }
         }
     }

@@ -177,6 +177,11 @@ impl TurnDraft {
             && self.draft.unsaved_weight() < WINDOW_BYTES
     }
 
+    /// Whether all that is unsaved is chunks, which nothing is waiting for.
+    pub fn may_linger(&self) -> bool {
+        self.may_poll_agent() && self.draft.has_only_chunks_unsaved()
+    }
+
     pub fn next_deadline(&self) -> Option<(Instant, Reason)> {
         let run = self.run_deadline.map(|at| (at, Reason::RunDeadline));
         let input = self.input_deadline.map(|at| (at, Reason::InputDeadline));

@@ -126,6 +126,11 @@ impl Lane {
             true => SECOND_LOCK_WAIT,
             false => (4 * self.last_commit_took).clamp(*LOCK_WAITS.start(), *LOCK_WAITS.end()),
         };
+        let waits = writes.iter().filter(|it| !it.has_met_lock).map(|it| started - it.queued_at);
+        self.shared
+            .counters
+            .lane_wait_us
+            .store(waits.max().unwrap_or_default().as_micros() as u64, Relaxed);
         let rows = writes.iter().filter_map(|queued| queued.mutation()?.after());
         let _committing = self.shared.feed.committing(rows.map(|row| row.revision).collect());
         match batch::commit(db, &mut writes, self.rules, &self.attempt_timeout, lock_wait).await {

@@ -26,6 +26,7 @@ mod under_lock;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
@@ -99,6 +100,8 @@ pub(crate) struct Counters {
     pub writes: AtomicU64,
     pub largest_batch: AtomicU64,
     pub payload_bytes: AtomicU64,
+    /// How long the oldest write of the latest batch had waited in its lane.
+    pub lane_wait_us: AtomicU64,
     pub cache_hits: AtomicU64,
     pub cache_misses: AtomicU64,
 }
@@ -200,6 +203,11 @@ impl Writer {
 
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// It is zero while commits keep up with the writes.
+    pub fn lane_wait(&self) -> Duration {
+        Duration::from_micros(self.shared.counters.lane_wait_us.load(Relaxed))
     }
 
     pub fn cached_bytes(&self) -> usize {

@@ -41,6 +41,7 @@ pub(super) struct QueuedWrite {
     pub company: Company,
     /// From now on it looks whether its task is locked, and does not wait for that.
     pub has_met_lock: bool,
+    pub queued_at: Instant,
     pub not_before: Option<Instant>,
     pub backoff: Backoff,
     weight: usize,
@@ -81,6 +82,7 @@ impl QueuedWrite {
             in_doubt: None,
             company: Company::Batched,
             has_met_lock: false,
+            queued_at: Instant::now(),
             not_before: None,
             backoff: Backoff::default(),
             weight,

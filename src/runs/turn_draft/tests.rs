@@ -55,6 +55,23 @@ fn the_agent_waits_after_a_question_a_checkpoint_or_a_full_window() {
 }
 
 #[test]
+fn only_chunks_wait_for_company() {
+    let chunk = || Step::from(chunk_event("x"));
+    let table = [
+        (vec![], false),
+        (vec![chunk(), chunk()], true),
+        (vec![status_event(Working).into(), chunk()], false),
+        (vec![chunk(), Step::checkpoint(&1)], false),
+        (vec![chunk_event(&"x".repeat(WINDOW_BYTES)).into()], false),
+    ];
+    for (case, (steps, may_linger)) in table.into_iter().enumerate() {
+        let mut turn = turn(RULES, Working, None);
+        steps.into_iter().for_each(|step| _ = turn.take(step).unwrap());
+        assert_eq!(turn.may_linger(), may_linger, "{case}");
+    }
+}
+
+#[test]
 fn a_step_that_breaks_the_protocol_or_a_limit_is_refused() {
     let table: [(Option<StreamResponse>, Step, i32); 4] = [
         (Some(status_event(Working)), bare().into(), INVALID_AGENT_RESPONSE),
