@@ -28,7 +28,7 @@
 //!   recovery     requeues, closes or fails a turn that no run will finish
 //!
 //! What those use
-//!   clearance, identity, leases, peers, queue, recent_counts, request, shutdown
+//!   clearance, identity, leases, peers, queue, recent_counts, request, shared_lengths, shutdown
 //!
 //! chores/        the background loops
 //! service        puts it all together, for the handler
@@ -56,6 +56,7 @@ mod request;
 mod resume;
 mod rewind;
 mod service;
+mod shared_lengths;
 mod sharing;
 mod shutdown;
 mod step;

@@ -16,7 +16,9 @@ use super::identity::Identity;
 use super::lines::Admission;
 use super::options::RunOptions;
 use super::recent_counts::RecentCounts;
+use super::shared_lengths::SharedLengths;
 use crate::db::queries::queue::{self, QueueKey};
+use crate::db::timed_out;
 use crate::{Result, SqlTaskStore};
 
 pub(super) struct RunQueue {
@@ -29,6 +31,7 @@ pub(super) struct RunQueue {
     max_queued_total: usize,
     /// By owner, the tasks that are about to be queued, and that the database cannot count yet.
     entering: Mutex<HashMap<String, HashSet<String>>>,
+    lengths: SharedLengths,
     recent_counts: Mutex<RecentCounts>,
     /// Zero while no run is known to be queued. It rises with each run that this replica queues, so
     /// that a search which began before that does not set it back to zero.
@@ -65,6 +68,7 @@ impl RunQueue {
             max_queued: options.max_queued,
             max_queued_total: options.max_queued_in_all(),
             entering: Mutex::default(),
+            lengths: SharedLengths::default(),
             recent_counts: Mutex::default(),
             generation: AtomicU64::new(0),
             may_claim: Arc::default(),
@@ -98,7 +102,11 @@ impl RunQueue {
         let free_room = self.room.as_ref().map_or(0, |room| room.available_permits());
         let place = self.enter_past_limit(task_id, owner);
         let (entering, own_entering) = self.count_entering(owner);
-        let lengths = queue::lengths(self.store.db(), self.key(), owner, free_room).await?;
+        let look = queue::lengths(self.store.db(), self.key(), owner, free_room);
+        // In an outage, each that waits for another's look would then take the whole timeout over its own.
+        let timeout = self.store.db().settings.timeout;
+        let lengths = tokio::time::timeout(timeout, self.lengths.get(owner, free_room, look)).await;
+        let lengths = lengths.unwrap_or_else(|_| Err(timed_out(timeout, None).into()))?;
         // If there is room for everyone in line, this message may start at once and delays nobody.
         // Without that, a steady flow of messages would keep queueing while the replica stood idle.
         if let Some(place) = (entering + lengths.ready <= free_room).then(start).flatten() {

@@ -135,7 +135,7 @@ pub(crate) async fn lock_due(
 }
 
 /// What can be known of a queue's length without reading it.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Lengths {
     /// The runs that wait only for room, as far as they were counted.
     pub ready: usize,
