@@ -120,6 +120,8 @@ impl Follower {
                     if let Some(last) = self.ready.back() {
                         (self.position, self.head) = (last.position, Some(mark));
                         self.task = task.map(|task| (self.position, task));
+                    } else if segment.after == self.position {
+                        self.head = Some(mark);
                     }
                 }
             }

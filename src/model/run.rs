@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use a2a::{Message, TaskStatus};
+use a2a::{Message, Task, TaskStatus};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -105,6 +105,12 @@ pub(crate) struct StoredRequest {
     pub checkpoint_version: Option<i64>,
 }
 
+impl StoredRequest {
+    pub fn decode_prior(&self, task_id: &str) -> Result<Option<Prior>> {
+        self.prior.as_ref().map(|json| decode(task_id, "status", json.as_bytes())).transpose()
+    }
+}
+
 /// A job with all its columns, as a backup or a move carries it. The texts are JSON.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct WholeJob {
@@ -151,6 +157,14 @@ pub(crate) struct RequestJson {
 }
 
 impl RequestJson {
+    /// Takes its own message, or else copies the history's.
+    pub fn take_message(&mut self, task: &Task, prior: Option<&Prior>) -> Result<Message> {
+        let history = task.history.as_deref().unwrap_or_default();
+        let message =
+            self.message.take().or_else(|| history.get(message_index(history, prior)).cloned());
+        message.ok_or_else(|| Error::corrupt(&task.id, "its run's message is gone"))
+    }
+
     pub fn encode(&self, max_bytes: usize) -> Result<String> {
         Inspection::default().task_metadata(self.metadata.as_ref())?;
         match to_json(self)? {

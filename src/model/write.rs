@@ -209,7 +209,13 @@ impl Progress {
             receipt: None,
             consumes_signal: false,
             last_error: None,
-            segment: None,
+            // It tells readers in this process that there is nothing to read.
+            segment: Some(Arc::new(Segment {
+                after: stored.position(),
+                write_id: stored.write_id,
+                events: Vec::new(),
+                weight: size_of::<Segment>(),
+            })),
             snapshot: None,
             cause: Some(cause),
         }
@@ -217,7 +223,8 @@ impl Progress {
 
     pub fn is_only_chunks(&self) -> bool {
         let is_chunk = |event: &Option<_>| matches!(event, Some(StreamResponse::ArtifactUpdate(_)));
-        self.segment.as_ref().is_some_and(|segment| segment.events.iter().all(is_chunk))
+        self.cause.is_none()
+            && self.segment.as_ref().is_some_and(|segment| segment.events.iter().all(is_chunk))
     }
 }
 

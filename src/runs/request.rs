@@ -77,13 +77,10 @@ impl SendRequest {
         prior: Option<&Prior>,
         stored: &StoredRequest,
     ) -> Result<(Self, Option<ShortRequest>)> {
-        let (task_id, history) = (&task.id, task.history.as_deref().unwrap_or_default());
-        let RequestJson { message, metadata, tenant, is_streaming } =
-            decode(task_id, "request", stored.request.as_bytes())?;
-        let is_short = message.is_none();
-        let message = message.or_else(|| history.get(message_index(history, prior)).cloned());
-        let message =
-            message.ok_or_else(|| Error::corrupt(task_id, "its run's message is gone"))?;
+        let task_id = &task.id;
+        let mut json: RequestJson = decode(task_id, "request", stored.request.as_bytes())?;
+        let (is_short, message) = (json.message.is_none(), json.take_message(task, prior)?);
+        let RequestJson { metadata, tenant, is_streaming, .. } = json;
         let params = match &stored.headers {
             Some(sealed) => {
                 let key_id = stored.key_id.as_deref();

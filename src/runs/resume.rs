@@ -1,6 +1,7 @@
 //! Makes a claimed run ready to start: reads what it has saved, and takes its task back to the last
 //! checkpoint.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use a2a::Task;
@@ -12,9 +13,13 @@ use super::request::{SendRequest, ShortRequest, shown_at_start};
 use super::rewind::SavedRun;
 use super::tied::TiedRuns;
 use crate::db::Backoff;
+use crate::db::queries::runs::SavedTask;
 use crate::model::fate::Blame;
 use crate::model::reason::Reason;
+use crate::model::row::TaskRow;
 use crate::{Error, Result};
+
+const SMALL_TASK_BYTES: i64 = 64 << 10;
 
 pub(super) struct Resumer {
     pub kit: Arc<DriverKit>,
@@ -23,8 +28,25 @@ pub(super) struct Resumer {
 }
 
 impl Resumer {
+    /// Reads the small ones together. A run that is left out, for whatever reason, is read when it is prepared.
+    pub async fn read_ahead(&self, claims: &[ClaimedRun]) -> HashMap<String, SavedTask> {
+        let is_small = |row: &TaskRow| row.size + row.pending_size <= SMALL_TASK_BYTES;
+        let small =
+            claims.iter().filter(|claim| claim.unsettled.is_none() && is_small(&claim.stored));
+        let ids = Vec::from_iter(small.map(|claim| claim.stored.id.clone()));
+        if ids.is_empty() {
+            return HashMap::new();
+        }
+        let read = SavedRun::read_all(&self.kit.committer, &ids).await.unwrap_or_default();
+        read.into_iter().filter_map(|(id, saved)| Some((id, saved.ok()?))).collect()
+    }
+
     /// `None` if the run cannot go on here. It has then been failed, put back, or lost to a cancel.
-    pub async fn prepare(&self, mut claim: ClaimedRun) -> Result<Option<RunStart>> {
+    pub async fn prepare(
+        &self,
+        mut claim: ClaimedRun,
+        mut read: Option<SavedTask>,
+    ) -> Result<Option<RunStart>> {
         let DriverKit { committer, recovery, .. } = &*self.kit;
         if let Some(progress) = claim.unsettled.take() {
             match committer.commit_or_lose(&claim.stored, progress).await {
@@ -59,7 +81,7 @@ impl Resumer {
         }
         let mut backoff = Backoff::default();
         let (request, short_request, SavedRun { task, saved, prior, .. }) = loop {
-            match self.begin(&mut claim).await {
+            match self.begin(&mut claim, read.take()).await {
                 Ok(beginning) => break beginning,
                 Err(Error::Conflict { .. }) => return Ok(None),
                 Err(error) if !error.is_transient() => {
@@ -112,9 +134,13 @@ impl Resumer {
     async fn begin(
         &self,
         claim: &mut ClaimedRun,
+        read: Option<SavedTask>,
     ) -> Result<(SendRequest, Option<ShortRequest>, SavedRun)> {
         let (committer, id) = (&self.kit.committer, &claim.lease.task_id);
-        let mut run = SavedRun::read(committer, id, claim.lease.token).await?;
+        let mut run = match read {
+            Some(read) => SavedRun::of(read, claim.lease.token)?,
+            None => SavedRun::read(committer, id, claim.lease.token).await?,
+        };
         claim.stored = run.row.clone();
         let (request, short_request) = SendRequest::from_stored(
             &committer.store,

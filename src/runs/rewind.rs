@@ -1,5 +1,6 @@
 //! Takes a task back to its run's last checkpoint, after a crash or for a retry.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use a2a::{Task, TaskState, TaskStatus};
@@ -7,7 +8,7 @@ use a2a::{Task, TaskState, TaskStatus};
 use super::commit::Committer;
 use super::leases::lease_lost;
 use crate::db::queries::content;
-use crate::db::queries::runs::{self, Saved};
+use crate::db::queries::runs::{self, Saved, SavedTask};
 use crate::engine::clock::{now, random_id};
 use crate::model::draft::Draft;
 use crate::model::row::{FullTask, TaskRow};
@@ -29,14 +30,24 @@ pub(super) struct SavedRun {
 impl SavedRun {
     /// Here and below, [`Error::Conflict`] means that the lease is lost.
     pub async fn read(committer: &Committer, id: &str, token: i64) -> Result<Self> {
-        let store = &committer.store;
-        let (stored, saved) = tokio::try_join!(store.read(id), runs::saved(store.db(), id))?;
-        let stored = stored.filter(|stored| stored.row.lease_token == Some(token));
-        let FullTask { row, task } = stored.ok_or_else(|| lease_lost(id))?;
-        // If a cancel has just taken these rows, the write that reports the damage is refused.
+        let read = Self::read_all(committer, &[id.to_owned()]).await?.remove(id);
+        Self::of(read.ok_or_else(|| lease_lost(id))??, token)
+    }
+
+    pub async fn read_all(
+        committer: &Committer,
+        ids: &[String],
+    ) -> Result<HashMap<String, Result<SavedTask>>> {
+        committer.store.traced("get", runs::saved(committer.store.db(), ids)).await
+    }
+
+    pub fn of((FullTask { row, task }, saved): SavedTask, token: i64) -> Result<Self> {
+        let id = &row.id;
+        if row.lease_token != Some(token) {
+            return Err(lease_lost(id));
+        }
         let saved = saved.ok_or_else(|| Error::corrupt(id, "its run's request is gone"))?;
-        let prior = saved.stored_request.prior.as_ref();
-        let prior = prior.map(|json| decode::<Prior>(id, "status", json.as_bytes())).transpose()?;
+        let prior = saved.stored_request.decode_prior(id)?;
         Ok(Self { row, task: Arc::new(task), saved, prior })
     }
 

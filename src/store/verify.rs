@@ -180,8 +180,12 @@ async fn check_job(snapshot: &mut Session, task: &TaskRow) -> Result<()> {
     let run = runs::row(&mut *snapshot, id).await?.ok_or_else(|| gone("run's row"))?;
     run.check_against(task)?;
     if run.state == JobState::Queued || run.state.is_open() && run.is_resumable {
-        let saved = runs::saved(snapshot, id).await?.ok_or_else(|| gone("run's request"))?;
-        decode::<RequestJson>(id, "request", saved.stored_request.request.as_bytes())?;
+        let read =
+            runs::saved(&mut *snapshot, std::slice::from_ref(id)).await?.remove(id).transpose()?;
+        let (FullTask { task, .. }, saved) = read.ok_or_else(|| gone("row"))?;
+        let saved = saved.ok_or_else(|| gone("run's request"))?;
+        decode::<RequestJson>(id, "request", saved.stored_request.request.as_bytes())?
+            .take_message(&task, saved.stored_request.decode_prior(id)?.as_ref())?;
         saved
             .checkpoint
             .map(|it| decode::<IgnoredAny>(id, "checkpoint", it.as_bytes()))

@@ -1,11 +1,15 @@
 //! One run's job: reading it, and the few writes to it that leave its task alone.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
+use super::content::{column, content_columns, decode_full_task};
+use super::tasks::{ROW_WIDTH, listed_tasks, row_columns};
 use crate::db::sql::phrases::first_signal;
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::{Error, Result};
+use crate::model::query::Parts;
+use crate::model::row::FullTask;
 use crate::model::run::{RunRow, StoredRequest};
 
 list_statements!(ROW, AMONG, SAVED, UNKEPT_CHECKPOINT, DELAY, TAKE, RELEASE, PREVIOUS_CHECKPOINT);
@@ -90,34 +94,52 @@ pub(super) fn request(dialect: Dialect) -> &'static str {
     dialect.pick("(SELECT request FROM a2a_job_requests WHERE task_id = r.task_id)", "r.request")
 }
 
+const SAVED_AT: usize = column::END + ROW_WIDTH;
+
 static SAVED: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT {}, key_id, headers, prior, checkpoint_version, checkpoint, checkpoint_task, \
-         previous_checkpoint, {} FROM a2a_jobs r WHERE task_id = $1",
+        "SELECT {}, {}, {}, r.key_id, r.headers, r.prior, r.checkpoint_version, r.checkpoint, \
+         r.checkpoint_task, r.previous_checkpoint, {} FROM {} {} {}",
+        content_columns(Parts::ALL),
+        row_columns(dialect),
         request(dialect),
         first_signal("payload"),
+        listed_tasks(dialect),
+        dialect.join_body(),
+        dialect.left_join("a2a_jobs", "r", "task_id = t.id"),
     )
 });
 
-/// `None` if there is no such job, or it has no request.
-pub(crate) async fn saved(mut db: impl Fetch, id: &str) -> Result<Option<Saved>> {
-    let rows = db.fetch(SAVED.sql(), &[Arg::Text(id)]).await?;
-    let decode = |row: &Row| -> Result<Option<Saved>> {
-        let Some(request) = row.optional_string(0)? else {
-            return Ok(None);
-        };
-        let stored_request = StoredRequest {
-            request,
-            key_id: row.optional_string(1)?,
-            headers: row.optional_string(2)?,
-            prior: row.optional_string(3)?,
-            checkpoint_version: row.optional_int(4)?,
-        };
-        let (checkpoint, checkpoint_task) = (row.optional_string(5)?, row.optional_string(6)?);
-        let (previous_checkpoint, signal) = (row.optional_string(7)?, row.optional_string(8)?);
-        Ok(Some(Saved { stored_request, checkpoint, previous_checkpoint, signal, checkpoint_task }))
+/// A task, and what its run has saved. That is `None` if it has no job, or one without a request.
+pub(crate) type SavedTask = (FullTask, Option<Saved>);
+
+/// By id. A damaged task is an error in its own place, and fails no other.
+pub(crate) async fn saved(
+    mut db: impl Fetch,
+    ids: &[String],
+) -> Result<HashMap<String, Result<SavedTask>>> {
+    let decode = |row: Row| {
+        let id = row.string(column::ID)?;
+        let saved = decode_saved(&row).map_err(|cause| Error::corrupt(&id, cause));
+        Ok((id, decode_full_task(&row, column::END).and_then(|task| Ok((task, saved?)))))
     };
-    rows.first().map_or(Ok(None), decode).map_err(|cause| Error::corrupt(id, cause))
+    db.fetch(SAVED.sql(), &[Arg::Texts(ids)]).await?.into_iter().map(decode).collect()
+}
+
+fn decode_saved(row: &Row) -> Result<Option<Saved>> {
+    let text = |index| row.optional_string(SAVED_AT + index);
+    let Some(request) = text(0)? else {
+        return Ok(None);
+    };
+    let (key_id, headers, prior) = (text(1)?, text(2)?, text(3)?);
+    let checkpoint_version = row.optional_int(SAVED_AT + 4)?;
+    Ok(Some(Saved {
+        stored_request: StoredRequest { request, key_id, headers, prior, checkpoint_version },
+        checkpoint: text(5)?,
+        checkpoint_task: text(6)?,
+        previous_checkpoint: text(7)?,
+        signal: text(8)?,
+    }))
 }
 
 static PREVIOUS_CHECKPOINT: Statement =

@@ -140,12 +140,15 @@ impl Claimer {
 
     /// The runs are read together. Each waits for the one before it to start, but not for long.
     async fn start_in_order(&self, claims: Vec<ClaimedRun>) {
+        let mut read =
+            timeout(PATIENCE, self.resumer.read_ahead(&claims)).await.unwrap_or_default();
         let (_, mut earlier) = oneshot::channel::<()>();
         for claim in claims {
             let (resumer, (started, later)) = (self.resumer.clone(), oneshot::channel());
             let earlier = std::mem::replace(&mut earlier, later);
+            let read = read.remove(&claim.stored.id);
             tokio::spawn(async move {
-                let prepared = resumer.prepare(claim).await;
+                let prepared = resumer.prepare(claim, read).await;
                 let _ = timeout(PATIENCE, earlier).await;
                 match prepared {
                     Ok(Some(start)) => RunDriver::spawn(&resumer.kit, start),

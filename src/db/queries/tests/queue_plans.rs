@@ -40,7 +40,7 @@ async fn work(store: &SqlTaskStore, db: &mut impl Apply) {
     for id in ["new", "task-1"] {
         let signal = store.write(id, Op::Signal(SignalRow::new("go", &0, None, 1).unwrap()));
         store.shared.writer.apply_on(db, &signal).await.ok();
-        runs::saved(&mut *db, id).await.unwrap();
+        runs::saved(&mut *db, &[id.to_string()]).await.unwrap();
     }
     queue::peek(&mut *db, &due, 3).await.unwrap();
     queue::lock_due(&mut *db, &due, 3).await.unwrap();
