@@ -150,7 +150,8 @@ impl StoreOptions {
     }
 
     /// How often watched tasks are checked for other processes' writes, in one query.
-    /// Default: 50 ms on SQLite, and 250 ms on Postgres, where it only backs up notifications.
+    /// Default: 50 ms on SQLite, and 250 ms on Postgres, where it only backs up notifications, for each
+    /// 2,000 tasks that are watched.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.poll_interval = Some(interval.clamp(Duration::from_millis(1), LONGEST_WAIT));
         self

@@ -1,7 +1,7 @@
 //! The seam between the store and a database.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -97,6 +97,11 @@ pub(crate) trait Driver: Send + Sync {
         false
     }
 
+    /// The write-ahead log of a SQLite file that the store has opened itself.
+    fn log_path(&self) -> Option<&Path> {
+        None
+    }
+
     /// Where the replicas of a SQLite file keep their lock files.
     fn lock_folder(&self) -> Option<PathBuf> {
         None
@@ -129,6 +134,11 @@ pub(crate) trait Connection: Send {
     /// Returns once Postgres's synchronous standbys, if it has any, hold all that is committed.
     async fn await_standbys(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// False only if no other connection has committed since this one last asked.
+    async fn may_have_missed_commits(&mut self) -> Result<bool> {
+        Ok(true)
     }
 
     /// Copies SQLite's write-ahead log into the file, and cuts it to nothing.

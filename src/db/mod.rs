@@ -201,6 +201,12 @@ impl Database {
         }
     }
 
+    /// False only if every commit since the last call was made on this store's writing connection.
+    pub async fn may_have_other_commits(self: &Arc<Self>) -> bool {
+        let asked = async { self.writer().await?.run(|it| it.may_have_missed_commits()).await };
+        self.driver.log_path().is_none() || asked.await.unwrap_or(true)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.readers.is_closed()
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast, watch};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::clock::random_id;
@@ -32,6 +33,14 @@ const HASHES_PER_NOTIFICATION: usize = 400;
 /// Each notification takes a lock that the whole Postgres server shares. So a busy process waits this
 /// long between two, and names many tasks in each.
 const NOTIFICATION_GAP: Duration = Duration::from_millis(5);
+
+/// The default interval is for this many watched tasks. It grows with more, so that polling takes a bounded
+/// share of the time.
+const TASKS_PER_INTERVAL: usize = 2000;
+
+/// SQLite can tell that nobody else has committed, and the tasks are then polled only this often.
+const QUIET_INTERVAL: Duration = Duration::from_secs(10);
+const FEW_TASKS: usize = 100;
 
 /// An outbox that is this far behind misses alerts. Its next search then finds those deliveries.
 const WAITING_ALERTS: usize = 4096;
@@ -59,7 +68,8 @@ type WatchKey = (u64, String);
 
 pub(crate) struct Feed {
     db: Arc<Database>,
-    poll_interval: Duration,
+    /// `None` for the default.
+    poll_interval: Option<Duration>,
     /// A random name that starts each of this store's notifications, so that it can skip its own.
     name: String,
     watched: Mutex<BTreeMap<WatchKey, Vec<Arc<Mailbox>>>>,
@@ -97,7 +107,7 @@ pub(crate) struct Committing {
 
 impl Feed {
     /// Its background tasks start only when they are first needed.
-    pub fn new(db: Arc<Database>, poll_interval: Duration) -> Arc<Self> {
+    pub fn new(db: Arc<Database>, poll_interval: Option<Duration>) -> Arc<Self> {
         Arc::new(Self {
             db,
             poll_interval,
@@ -204,31 +214,50 @@ impl Feed {
         }
     }
 
-    /// Reads these tasks' rows, and gives their watchers a hint.
-    async fn refresh(&self, ids: Vec<String>) {
+    /// Reads these tasks' rows, and gives their watchers a hint. Returns false if one may not have got it.
+    async fn refresh(&self, ids: Vec<String>) -> bool {
         if ids.is_empty() {
-            return;
+            return true;
         }
         let as_of = self.commits.load(Relaxed);
-        match tasks::revisions(&self.db, &ids).await {
-            Ok(revisions) => {
-                for id in &ids {
-                    let hint = revisions.get(id).copied();
-                    if !hint.is_some_and(|it| self.committing.lock().contains(&it.revision)) {
-                        self.publish(id, hint, as_of, None);
-                    }
-                }
+        let revisions = match tasks::revisions(&self.db, &ids).await {
+            Ok(revisions) => revisions,
+            Err(error) => {
+                tracing::warn!(%error, "could not check the watched tasks");
+                return false;
             }
-            Err(error) => tracing::warn!(%error, "could not check the watched tasks"),
+        };
+        for id in &ids {
+            let hint = revisions.get(id).copied();
+            if !hint.is_some_and(|it| self.committing.lock().contains(&it.revision)) {
+                self.publish(id, hint, as_of, None);
+            }
         }
+        self.committing.lock().is_empty() && self.commits.load(Relaxed) == as_of
     }
 
     async fn poll(self: Arc<Self>) {
+        let default = Duration::from_millis(self.db.dialect().pick(50, 250));
+        let (mut polled, mut quiet_until) = (0usize, Instant::now());
         loop {
-            tokio::time::sleep(self.poll_interval).await;
-            let ids = self.watched.lock().keys().map(|(_, id)| id.clone()).collect();
-            self.refresh(ids).await;
+            let intervals = std::mem::take(&mut polled).div_ceil(TASKS_PER_INTERVAL).max(1);
+            tokio::time::sleep(self.poll_interval.unwrap_or(default * intervals as u32)).await;
+            if self.watched.lock().is_empty()
+                || self.is_quiet().await && Instant::now() < quiet_until
+            {
+                continue;
+            }
+            let ids = Vec::from_iter(self.watched.lock().keys().map(|(_, id)| id.clone()));
+            polled = ids.len();
+            let is_complete = self.refresh(ids).await;
+            quiet_until =
+                Instant::now() + if is_complete { QUIET_INTERVAL } else { Duration::ZERO };
         }
+    }
+
+    /// Asking takes the writing connection, which a few tasks are not worth.
+    async fn is_quiet(&self) -> bool {
+        self.watched.lock().len() > FEW_TASKS && !self.db.may_have_other_commits().await
     }
 
     async fn listen(self: Arc<Self>) {

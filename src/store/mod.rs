@@ -26,7 +26,6 @@ use std::fmt;
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use futures::TryFutureExt;
 use parking_lot::Mutex;
@@ -148,8 +147,7 @@ impl SqlTaskStore {
 
     fn start(db: Arc<Database>, options: StoreOptions) -> Self {
         metrics::describe();
-        let default_poll = Duration::from_millis(db.dialect().pick(50, 250));
-        let feed = Feed::new(db.clone(), options.poll_interval.unwrap_or(default_poll));
+        let feed = Feed::new(db.clone(), options.poll_interval);
         let shared = Arc::new_cyclic(|shared| Shared {
             writer: Writer::start(db.clone(), feed.clone(), &options),
             pruner: retention::start_pruner(shared.clone(), &options.retention),

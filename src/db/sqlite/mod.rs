@@ -51,7 +51,11 @@ macro_rules! retry_while_busy {
 }
 
 pub(crate) enum Sqlite {
-    File(SqliteConnectOptions, Arc<Reserve>),
+    File {
+        options: SqliteConnectOptions,
+        reserve: Arc<Reserve>,
+        log: PathBuf,
+    },
     /// The database lives as long as one connection does, so one is held and never used.
     Memory(SqliteConnectOptions, Mutex<Option<SqliteConnection>>),
     Pool(SqlitePool),
@@ -117,13 +121,15 @@ impl Sqlite {
         // Nothing is written to such a file, so the journal that it has will do.
         settings.read_only = is_read_only;
         let options = options.read_only(is_read_only).create_if_missing(may_create);
-        Ok(Self::File(options, Arc::new(Reserve::beside(&path.canonicalize().unwrap_or(path)))))
+        let path = path.canonicalize().unwrap_or(path);
+        let (reserve, log) = (Arc::new(Reserve::beside(&path)), file::with_suffix(&path, "-wal"));
+        Ok(Self::File { options, reserve, log })
     }
 
     async fn open_connection(&self) -> Result<Held<sqlx::Sqlite>> {
         // Opening reads the schema, which a connection that is closing locks for its checkpoint.
         retry_while_busy!(match self {
-            Self::File(options, _) | Self::Memory(options, _) => {
+            Self::File { options, .. } | Self::Memory(options, _) => {
                 options.connect().await.map(Held::Own).map_err(failed)
             }
             Self::Pool(pool) => pool.acquire().await.map(Held::Borrowed).map_err(failed),
@@ -139,7 +145,7 @@ impl Driver for Sqlite {
 
     fn location(&self) -> Location {
         let name = match self {
-            Self::File(options, _) => options.get_filename().display().to_string(),
+            Self::File { options, .. } => options.get_filename().display().to_string(),
             Self::Memory(..) => ":memory:".to_owned(),
             Self::Pool(pool) => pool.connect_options().get_filename().display().to_string(),
         };
@@ -155,7 +161,8 @@ impl Driver for Sqlite {
     }
 
     async fn connect(&self) -> Result<Box<dyn Connection>> {
-        let reserve = if let Self::File(_, reserve) = self { Some(reserve.clone()) } else { None };
+        let reserve =
+            if let Self::File { reserve, .. } = self { Some(reserve.clone()) } else { None };
         let held = match self.open_connection().await {
             Err(error)
                 if error.fault() == Some(Fault::Exhausted)
@@ -165,7 +172,7 @@ impl Driver for Sqlite {
             }
             opened => opened?,
         };
-        Ok(Box::new(FileConnection { held, reserve }))
+        Ok(Box::new(FileConnection { held, reserve, data_version: None }))
     }
 
     async fn connect_apart(&self) -> Result<Box<dyn Connection>> {
@@ -178,7 +185,11 @@ impl Driver for Sqlite {
         {
             held = held.into_own();
         }
-        Ok(Box::new(FileConnection { held, reserve: None }))
+        Ok(Box::new(FileConnection { held, reserve: None, data_version: None }))
+    }
+
+    fn log_path(&self) -> Option<&Path> {
+        if let Self::File { log, .. } = self { Some(log) } else { None }
     }
 
     fn lock_folder(&self) -> Option<PathBuf> {
@@ -190,7 +201,7 @@ impl Driver for Sqlite {
 
     async fn close(&self) {
         match self {
-            Self::File(_, reserve) => reserve.close(),
+            Self::File { reserve, .. } => reserve.close(),
             Self::Memory(_, anchor) => drop(anchor.lock().await.take()),
             Self::Pool(_) => {}
         }
@@ -200,6 +211,8 @@ impl Driver for Sqlite {
 struct FileConnection {
     held: Held<sqlx::Sqlite>,
     reserve: Option<Arc<Reserve>>,
+    /// As it was last read. A commit by any other connection changes it.
+    data_version: Option<i64>,
 }
 
 #[async_trait]
@@ -244,6 +257,12 @@ impl Connection for FileConnection {
              DELETE FROM a2a_task_counts WHERE owner = '' AND state = 'probe'",
         )
         .await
+    }
+
+    async fn may_have_missed_commits(&mut self) -> Result<bool> {
+        let version = sqlx::query_scalar("PRAGMA data_version").fetch_one(self.held.get()).await;
+        let version = version.map_err(failed)?;
+        Ok(self.data_version.replace(version) != Some(version))
     }
 
     async fn empty_log(&mut self) -> Result<()> {
