@@ -19,6 +19,7 @@ use tokio::time::Instant;
 
 use self::reserve::{BYTES_TO_OPEN, Reserve};
 use super::driver::{Bounds, Connection, Held, Location, PoolSize, classify};
+use super::log_limit::MAX_LOG_BYTES;
 use super::sql::Sql;
 use super::{Apply, Arg, Begin, Dialect, Driver, Fetch, Row, Settings, warn_of_setup};
 use crate::error::{DatabaseError, Error, Fault, Result};
@@ -79,7 +80,7 @@ impl Sqlite {
             .synchronous(synchronous)
             // On macOS a plain fsync leaves the data in the drive's cache.
             .pragma("fullfsync", "ON")
-            .pragma("journal_size_limit", (64 << 20).to_string())
+            .pragma("journal_size_limit", MAX_LOG_BYTES.to_string())
             // Always on, since each rewrite of a task frees pages that hold its text.
             .pragma("secure_delete", "ON")
             .pragma("temp_store", "MEMORY")

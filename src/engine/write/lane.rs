@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::WriteContext;
 use super::batch::{self, BATCH_BYTES};
 use super::queued::{Company, QueuedWrite, Stage};
-use crate::db::{AttemptTimeout, Backoff};
+use crate::db::{AttemptTimeout, Backoff, LogLimit};
 use crate::engine::metrics;
 use crate::error::{Error, Fault};
 use crate::model::mutation::Mutation;
@@ -40,6 +40,7 @@ pub(super) struct Lane {
     backoff: Backoff,
     attempt_timeout: AttemptTimeout,
     last_commit_took: Duration,
+    log_limit: LogLimit,
     /// When each task was last found locked, so that a new write to it does not wait for that again.
     locked: HashMap<String, Instant>,
 }
@@ -54,6 +55,7 @@ impl Lane {
             backoff: Backoff::default(),
             attempt_timeout,
             last_commit_took: Duration::ZERO,
+            log_limit: LogLimit::default(),
             locked: HashMap::new(),
         }
     }
@@ -67,6 +69,7 @@ impl Lane {
             let batch = self.next_batch();
             if !batch.is_empty() {
                 self.commit(batch).await;
+                self.log_limit.enforce(&self.shared.db).await;
                 continue;
             }
             let next_due = self.waiting.iter().filter_map(|queued| queued.not_before).min();
