@@ -205,53 +205,43 @@ impl Feed {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(worker));
     }
 
-    fn publish(&self, id: &str, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) {
+    /// Returns false if a mailbox took the hint for an old one.
+    fn publish(&self, id: &str, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) -> bool {
         let watched = self.watched.lock();
-        if !watched.is_empty()
-            && let Some(mailboxes) = watched.get(&(hash(id), id.to_owned()))
-        {
-            mailboxes.iter().for_each(|mailbox| mailbox.post(hint, as_of, commit));
-        }
+        let mailboxes =
+            (!watched.is_empty()).then(|| watched.get(&(hash(id), id.to_owned()))).flatten();
+        mailboxes.into_iter().flatten().filter(|mailbox| !mailbox.post(hint, as_of, commit)).count()
+            == 0
     }
 
-    /// Reads these tasks' rows, and gives their watchers a hint. Returns false if one may not have got it.
-    async fn refresh(&self, ids: Vec<String>) -> bool {
+    /// Reads these tasks' rows, and gives their watchers a hint. Returns the tasks whose hint was held back.
+    async fn refresh(&self, mut ids: Vec<String>) -> Vec<String> {
         if ids.is_empty() {
-            return true;
+            return ids;
         }
         let as_of = self.commits.load(Relaxed);
-        let revisions = match tasks::revisions(&self.db, &ids).await {
-            Ok(revisions) => revisions,
-            Err(error) => {
-                tracing::warn!(%error, "could not check the watched tasks");
-                return false;
-            }
-        };
-        for id in &ids {
-            let hint = revisions.get(id).copied();
-            if !hint.is_some_and(|it| self.committing.lock().contains(&it.revision)) {
-                self.publish(id, hint, as_of, None);
-            }
+        match tasks::revisions(&self.db, &ids).await {
+            Ok(revisions) => ids.retain(|id| {
+                let hint = revisions.get(id).copied();
+                hint.is_some_and(|it| self.committing.lock().contains(&it.revision))
+                    || !self.publish(id, hint, as_of, None)
+            }),
+            Err(error) => tracing::warn!(%error, "could not check the watched tasks"),
         }
-        self.committing.lock().is_empty() && self.commits.load(Relaxed) == as_of
+        ids
     }
 
     async fn poll(self: Arc<Self>) {
         let default = Duration::from_millis(self.db.dialect().pick(50, 250));
-        let (mut polled, mut quiet_until) = (0usize, Instant::now());
+        let (mut intervals, mut ids, mut next_full_poll) = (1, Vec::new(), Instant::now());
         loop {
-            let intervals = std::mem::take(&mut polled).div_ceil(TASKS_PER_INTERVAL).max(1);
-            tokio::time::sleep(self.poll_interval.unwrap_or(default * intervals as u32)).await;
-            if self.watched.lock().is_empty()
-                || self.is_quiet().await && Instant::now() < quiet_until
-            {
-                continue;
+            tokio::time::sleep(self.poll_interval.unwrap_or(default * intervals)).await;
+            if !self.is_quiet().await || Instant::now() >= next_full_poll {
+                ids = self.watched.lock().keys().map(|(_, id)| id.clone()).collect();
+                next_full_poll = Instant::now() + QUIET_INTERVAL;
             }
-            let ids = Vec::from_iter(self.watched.lock().keys().map(|(_, id)| id.clone()));
-            polled = ids.len();
-            let is_complete = self.refresh(ids).await;
-            quiet_until =
-                Instant::now() + if is_complete { QUIET_INTERVAL } else { Duration::ZERO };
+            intervals = ids.len().div_ceil(TASKS_PER_INTERVAL).max(1) as u32;
+            ids = self.refresh(ids).await;
         }
     }
 

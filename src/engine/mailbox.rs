@@ -63,10 +63,13 @@ impl Mailbox {
     }
 
     /// Drops a hint that repeats the last one or is older, since it would only cause a needless read.
-    pub fn post(&self, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) {
+    /// Returns false for one that is older, and may yet be true.
+    pub fn post(&self, hint: Hint, as_of: u64, commit: Option<RunCommit<'_>>) -> bool {
         let mut mail = self.mail.lock();
-        if mail.hint.is_some_and(|(last, last_as_of)| last == hint || last_as_of > as_of) {
-            return;
+        match mail.hint {
+            Some((last, _)) if last == hint => return true,
+            Some((_, last_as_of)) if last_as_of > as_of => return false,
+            _ => {}
         }
         if let Some((RunCommit { segment, task }, mark)) = commit.zip(hint)
             && self.wants >= Wants::Events
@@ -79,6 +82,7 @@ impl Mailbox {
         (mail.hint, mail.is_hint_unread) = (Some((hint, as_of)), true);
         drop(mail);
         self.arrived.notify_one();
+        true
     }
 
     pub fn close(&self) {
