@@ -366,7 +366,9 @@ BEGIN
 
     -- A count is the sum of its shards, so any shard will do. A transaction writes only to one whose
     -- advisory lock it could take at once, and so never waits for another's counts.
+    -- Under an old snapshot a row keeps every version, so writes move round their 16 shards with the time.
     IF cardinality(moves) > 0 THEN
+        own_shard := own_shard / 16 * 16 + (own_shard + now_ms / 10000) % 16;
         WHILE NOT pg_try_advisory_xact_lock(1630691701, own_shard) LOOP
             own_shard := own_shard + 1;
         END LOOP;

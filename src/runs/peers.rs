@@ -63,7 +63,7 @@ pub(super) struct Look<'a> {
     /// From before the look.
     pub pulse: Pulse,
     pub heartbeats: &'a [HeartbeatRow],
-    /// The replicas that hold jobs, with or without a heartbeat.
+    /// The replicas that have a heartbeat or hold jobs.
     pub holders: &'a [i64],
     pub free_locks: &'a [i64],
     /// From after the look.

@@ -151,9 +151,13 @@ impl SqlTaskStore {
     /// Drops the events that are past their grace. It goes on past a damaged task, and notes it.
     pub(crate) async fn trim_events(&self, damage: &mut Option<Error>) -> Result<()> {
         let (kept_before, mut damaged) = (clock::ago(EVENT_GRACE), Vec::new());
+        // Each round goes on from the last, since Postgres may still have index entries for what is done.
+        let mut from = i64::MIN;
         loop {
-            let ids =
-                retention::due_for_trim(self.db(), kept_before, &damaged, TASKS_PER_ROUND).await?;
+            let due =
+                retention::due_for_trim(self.db(), from..kept_before, &damaged, TASKS_PER_ROUND);
+            let (ids, times): (Vec<_>, Vec<_>) = due.await?.into_iter().unzip();
+            from = times.last().copied().unwrap_or(from);
             let trim =
                 |id: &String| self.shared.writer.submit(self.write(id, Op::Trim { kept_before }));
             for (id, trimmed) in ids.iter().zip(join_all(ids.iter().map(trim)).await) {

@@ -137,12 +137,16 @@ impl RollCall {
 static ROLL_CALL: Statement = Statement::new(|dialect| {
     let is_lock_free = "CASE WHEN has_lock <> 0 AND NOT pg_is_in_recovery() \
         THEN pg_try_advisory_xact_lock_shared(id)::int::bigint END";
+    // The walk reads only the gaps between the heartbeats' ids. Under an old snapshot, a live replica's part
+    // of the index keeps an entry for every run that it has ended.
+    let next_beat = "(SELECT min(id) FROM a2a_heartbeats WHERE id > h.id)";
+    let (first, last) = (i64::MIN + 1, i64::MAX);
     format!(
-        "WITH RECURSIVE holders (id) AS (\
-         SELECT min(replica_id) FROM a2a_jobs WHERE replica_id IS NOT NULL UNION ALL \
-         SELECT (SELECT min(replica_id) FROM a2a_jobs WHERE replica_id > h.id) FROM holders h \
+        "WITH RECURSIVE holders (id) AS (SELECT CAST({first} AS BIGINT) UNION ALL \
+         SELECT coalesce((SELECT min(replica_id) FROM a2a_jobs WHERE replica_id > h.id \
+         AND replica_id < coalesce({next_beat}, {last})), {next_beat}) FROM holders h \
          WHERE h.id IS NOT NULL) SELECT {}, {} FROM a2a_heartbeats \
-         UNION ALL SELECT id{} FROM holders WHERE id IS NOT NULL",
+         UNION ALL SELECT id{} FROM holders WHERE id > {first}",
         columns(dialect),
         dialect.pick("NULL", is_lock_free),
         ", NULL".repeat(8),

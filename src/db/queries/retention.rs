@@ -1,5 +1,7 @@
 //! Finding the tasks and the change rows that are old enough to go.
 
+use std::ops::Range;
+
 use super::tasks::{decode_row, row_columns};
 use crate::db::sql::{LOCK_CLASS, Statement, list_statements};
 use crate::db::{Arg, Fetch, Row};
@@ -101,22 +103,25 @@ pub(crate) async fn count_owed(mut db: impl Fetch) -> Result<u64> {
 
 static DUE_FOR_TRIM: Statement = Statement::new(|dialect| {
     format!(
-        "SELECT id FROM a2a_tasks t WHERE trim_since < $1 AND id NOT IN (SELECT w.value FROM {}) \
+        "SELECT id, trim_since FROM a2a_tasks t WHERE trim_since >= $4 AND trim_since < $1 \
+         AND id NOT IN (SELECT w.value FROM {}) \
          ORDER BY trim_since LIMIT $3{}",
         dialect.list("$2"),
         dialect.skip_written("t"),
     )
 });
 
-/// Tasks with change rows that were folded before `time`, but for those that others have locked.
+/// Tasks with change rows that were folded within `times`, and when, but for those that others have locked.
 pub(crate) async fn due_for_trim(
     mut db: impl Fetch,
-    time: i64,
+    times: Range<i64>,
     except: &[String],
     limit: i64,
-) -> Result<Vec<String>> {
-    let args = [Arg::Int(time), Arg::Texts(except), Arg::Int(limit)];
-    db.fetch(DUE_FOR_TRIM.sql(), &args).await?.iter().map(|row| row.string(0)).collect()
+) -> Result<Vec<(String, i64)>> {
+    let args = [Arg::Int(times.end), Arg::Texts(except), Arg::Int(limit), Arg::Int(times.start)];
+    let rows = db.fetch(DUE_FOR_TRIM.sql(), &args).await?;
+    // A damaged time must not hide its task, whose trim reports it.
+    rows.iter().map(|row| Ok((row.string(0)?, row.int(1).unwrap_or(times.start)))).collect()
 }
 
 static LOCK_CAP: Statement = Statement::new(|dialect| {

@@ -53,9 +53,9 @@ impl Rescuer {
 
         let mut found = 0;
         for dead in peers.judge(&look, &self.identity.agent_name) {
-            match holders.contains(&dead.id) {
-                true => found = found.max(self.rescue(dead).await?),
-                false => self.forget(dead).await?,
+            match self.rescue(dead).await? {
+                0 => self.forget(dead).await?,
+                jobs => found = found.max(jobs),
             }
         }
         if now >= *next_upkeep {
