@@ -70,7 +70,8 @@ ALTER TABLE a2a_heartbeats
     ADD beat       bigint NOT NULL DEFAULT 0,
     ADD resumes    bigint NOT NULL DEFAULT 0,
     ADD has_lock   bigint NOT NULL DEFAULT 0,
-    ADD agent_type text;
+    ADD agent_type text,
+    ADD queue_floor bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE a2a_deliveries RENAME TO a2a_outbox;
 ALTER INDEX IF EXISTS a2a_deliveries_pkey RENAME TO a2a_outbox_pkey;
@@ -366,9 +367,7 @@ BEGIN
 
     -- A count is the sum of its shards, so any shard will do. A transaction writes only to one whose
     -- advisory lock it could take at once, and so never waits for another's counts.
-    -- Under an old snapshot a row keeps every version, so writes move round their 16 shards with the time.
     IF cardinality(moves) > 0 THEN
-        own_shard := own_shard / 16 * 16 + (own_shard + now_ms / 10000) % 16;
         WHILE NOT pg_try_advisory_xact_lock(1630691701, own_shard) LOOP
             own_shard := own_shard + 1;
         END LOOP;
@@ -499,31 +498,37 @@ BEGIN
     IF cardinality(new_jobs) > 0 THEN
         -- An owner's next run goes in the next even round. An owner with none goes in the next odd one.
         -- New tasks and those that go on are counted apart.
+        -- No search goes below the queue's floor, where an old snapshot may keep dead entries.
         IF EXISTS (SELECT FROM unnest(new_jobs) WHERE state = 'queued') THEN
+            WITH w AS (
+                SELECT ordinality AS n, agent, coalesce(replica_id, 0) AS queue, owner, context_id, accepted_at,
+                    attempt = 0 OR is_new_message AS is_new,
+                    state = 'queued' AND NOT is_restored AND id <> ALL (stale) AS joins
+                FROM unnest(new_jobs) WITH ORDINALITY),
+            queues AS MATERIALIZED (
+                SELECT agent, queue, floor, coalesce((
+                    SELECT (round + 1) | 1 FROM a2a_jobs
+                    WHERE agent = q.agent AND coalesce(replica_id, 0) = q.queue AND state = 'queued'
+                        AND coalesce(round, -2) >= q.floor
+                    ORDER BY coalesce(round, -2) LIMIT 1), floor) AS newcomers
+                FROM (SELECT agent, queue, (SELECT coalesce(max(queue_floor), 0) FROM a2a_heartbeats
+                    WHERE agent = w.agent AND w.queue = 0) AS floor FROM w GROUP BY agent, queue) q),
+            owners AS MATERIALIZED (
+                SELECT agent, queue, owner, is_new, coalesce((
+                    SELECT (round | 1) + 1 FROM a2a_jobs
+                    WHERE agent = o.agent AND owner = o.owner AND coalesce(replica_id, 0) = o.queue
+                        AND (attempt = 0 OR is_new_message) = o.is_new AND round >= floor
+                    ORDER BY round DESC LIMIT 1), newcomers) AS first
+                FROM (SELECT DISTINCT agent, queue, owner, is_new FROM w) o JOIN queues USING (agent, queue))
             SELECT array_agg(CASE nth WHEN 0 THEN first ELSE (first | 1) + 2 * nth - 1 END ORDER BY n),
-                array_agg(greatest(accepted_at, last_place + nth_in_context) ORDER BY n)
+                array_agg(greatest(accepted_at, nth_in_context + (
+                    SELECT place FROM a2a_jobs
+                    WHERE agent = j.agent AND owner = j.owner AND context_id = j.context_id AND place IS NOT NULL
+                    ORDER BY place DESC LIMIT 1)) ORDER BY n)
             INTO rounds, places FROM (
-                SELECT n, accepted_at, row_number() OVER (PARTITION BY agent, owner, context_id
-                        ORDER BY accepted_at) AS nth_in_context,
-                    row_number() OVER (PARTITION BY agent, owner, replica_id, is_new, state, is_restored
-                        ORDER BY accepted_at) - 1 AS nth,
-                    coalesce(
-                        (SELECT (round | 1) + 1 FROM a2a_jobs
-                            WHERE agent = w.agent AND owner = w.owner AND round >= 0
-                                AND coalesce(replica_id, 0) = coalesce(w.replica_id, 0)
-                                AND (attempt = 0 OR is_new_message) = w.is_new
-                            ORDER BY round DESC LIMIT 1),
-                        (SELECT (round + 1) | 1 FROM a2a_jobs
-                            WHERE agent = w.agent AND coalesce(replica_id, 0) = coalesce(w.replica_id, 0)
-                                AND state = 'queued' AND coalesce(round, -2) >= 0
-                            ORDER BY coalesce(round, -2) LIMIT 1),
-                        0) AS first,
-                    (SELECT place FROM a2a_jobs
-                        WHERE agent = w.agent AND owner = w.owner AND context_id = w.context_id
-                            AND place IS NOT NULL
-                        ORDER BY place DESC LIMIT 1) AS last_place
-                FROM (SELECT *, ordinality AS n, attempt = 0 OR is_new_message AS is_new
-                    FROM unnest(new_jobs) WITH ORDINALITY) w) w;
+                SELECT *, row_number() OVER (PARTITION BY agent, queue, owner, is_new, joins ORDER BY accepted_at) - 1 AS nth,
+                    row_number() OVER (PARTITION BY agent, owner, context_id ORDER BY accepted_at) AS nth_in_context
+                FROM w JOIN owners USING (agent, queue, owner, is_new)) j;
         END IF;
         -- The last checkpoint of the job that one replaces becomes its previous one.
         WITH replaced AS (

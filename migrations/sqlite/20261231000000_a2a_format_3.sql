@@ -12,7 +12,8 @@ CREATE TABLE IF NOT EXISTS a2a_heartbeats (
     beat       INTEGER NOT NULL DEFAULT 0,
     resumes    INTEGER NOT NULL DEFAULT 0,
     has_lock   INTEGER NOT NULL DEFAULT 0,
-    agent_type TEXT
+    agent_type TEXT,
+    queue_floor INTEGER NOT NULL DEFAULT 0
 );
 
 -- The large columns come last, so that a search never reads their pages.

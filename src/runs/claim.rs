@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::commit::Committer;
@@ -61,9 +62,12 @@ type Blocked = HashMap<String, (Candidate, Line)>;
 
 impl ClaimDesk {
     /// The runs that this replica could take now, for each queue that it takes from.
-    pub fn due(&self, has_tied_runs: bool) -> Vec<Due<'_>> {
+    pub fn due<'a>(&'a self, has_tied_runs: bool) -> Vec<Due<'a>> {
         let suspects = self.blame.suspect_from()..self.blame.max_attempts;
-        let due = |queue, attempts| Due {
+        let due = |queue: QueueKey<'a>, attempts| Due {
+            floor: queue
+                .tied_to
+                .map_or_else(|| self.queue.floor.lock().start_of_search(Instant::now()), |_| 0),
             queue,
             agent_type: self.kit.committer.identity.agent_type.as_deref(),
             skipped_crash_counts: if self.suspects.available_permits() == 0 {

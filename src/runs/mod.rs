@@ -28,7 +28,7 @@
 //!   recovery     requeues, closes or fails a turn that no run will finish
 //!
 //! What those use
-//!   clearance, identity, leases, peers, queue, recent_counts, request, shared_lengths, shutdown
+//!   clearance, floor, identity, leases, peers, queue, recent_counts, request, shared_lengths, shutdown
 //!
 //! chores/        the background loops
 //! service        puts it all together, for the handler
@@ -44,6 +44,7 @@ mod commit;
 mod context;
 mod driver;
 mod failure;
+mod floor;
 mod identity;
 mod leases;
 mod lines;

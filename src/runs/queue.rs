@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use super::floor::Floor;
 use super::identity::Identity;
 use super::lines::Admission;
 use super::options::RunOptions;
@@ -31,6 +32,8 @@ pub(super) struct RunQueue {
     max_queued_total: usize,
     /// By owner, the tasks that are about to be queued, and that the database cannot count yet.
     entering: Mutex<HashMap<String, HashSet<String>>>,
+    /// Of the shared queue. A tied one has none.
+    pub floor: Mutex<Floor>,
     lengths: SharedLengths,
     recent_counts: Mutex<RecentCounts>,
     /// Zero while no run is known to be queued. It rises with each run that this replica queues, so
@@ -68,6 +71,7 @@ impl RunQueue {
             max_queued: options.max_queued,
             max_queued_total: options.max_queued_in_all(),
             entering: Mutex::default(),
+            floor: Mutex::default(),
             lengths: SharedLengths::default(),
             recent_counts: Mutex::default(),
             generation: AtomicU64::new(0),
@@ -102,8 +106,15 @@ impl RunQueue {
         let free_room = self.room.as_ref().map_or(0, |room| room.available_permits());
         let place = self.enter_past_limit(task_id, owner);
         let (entering, own_entering) = self.count_entering(owner);
-        let look = queue::lengths(self.store.db(), self.key(), owner, free_room);
-        // In an outage, each that waits for another's look would then take the whole timeout over its own.
+        let floor = if self.is_tied { 0 } else { self.floor.lock().lowest_round() };
+        // Under an old snapshot the counts are slow to read too, so a queue that is far from full is taken on trust.
+        let limit = self.max_queued.min(self.max_queued_total);
+        if floor > 0 && self.lengths.count_one_more().is_some_and(|total| entering + total <= limit)
+        {
+            return Ok(Ok(place));
+        }
+        let look = queue::lengths(self.store.db(), self.key(), owner, free_room, floor);
+        // The timeout also covers the wait for another message's look.
         let timeout = self.store.db().settings.timeout;
         let lengths = tokio::time::timeout(timeout, self.lengths.get(owner, free_room, look)).await;
         let lengths = lengths.unwrap_or_else(|_| Err(timed_out(timeout, None).into()))?;

@@ -1,6 +1,7 @@
 //! Lets the messages that one owner sends together share one look at the queue.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -9,13 +10,17 @@ use weak_table::WeakValueHashMap;
 use crate::Result;
 use crate::db::queries::queue::Lengths;
 
-/// By owner. An entry goes when no message is using it.
-#[derive(Default)]
-pub(super) struct SharedLengths(
-    parking_lot::Mutex<WeakValueHashMap<String, Weak<Mutex<Option<Look>>>>>,
-);
+const TOTAL_KEPT_FOR: Duration = Duration::from_millis(100);
 
-struct Look {
+#[derive(Default)]
+pub(super) struct SharedLengths {
+    /// By owner. An entry goes when no message is using it.
+    looks: parking_lot::Mutex<WeakValueHashMap<String, Weak<Mutex<Option<Reading>>>>>,
+    /// The last look's count of SUBMITTED tasks, with the messages since, and when that look ended.
+    total: parking_lot::Mutex<Option<(usize, Instant)>>,
+}
+
+struct Reading {
     started: Instant,
     ready_limit: usize,
     lengths: Lengths,
@@ -30,7 +35,7 @@ impl SharedLengths {
         look: impl Future<Output = Result<Lengths>>,
     ) -> Result<Lengths> {
         let asked = Instant::now();
-        let last = self.0.lock().entry(owner.to_owned()).or_insert_with(Arc::default);
+        let last = self.looks.lock().entry(owner.to_owned()).or_insert_with(Arc::default);
         let mut last = last.lock().await;
         if let Some(last) =
             last.as_ref().filter(|it| it.started > asked && it.ready_limit >= ready_limit)
@@ -38,15 +43,23 @@ impl SharedLengths {
             return Ok(last.lengths);
         }
         let (started, lengths) = (Instant::now(), look.await?);
-        *last = Some(Look { started, ready_limit, lengths });
+        *last = Some(Reading { started, ready_limit, lengths });
+        *self.total.lock() = Some((lengths.submitted, Instant::now()));
         Ok(lengths)
+    }
+
+    /// The recent total with one more message. It misses what other replicas have queued in the last moment.
+    pub fn count_one_more(&self) -> Option<usize> {
+        let mut total = self.total.lock();
+        let (total, _) = total.as_mut().filter(|(_, at)| at.elapsed() < TOTAL_KEPT_FOR)?;
+        *total += 1;
+        Some(*total)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-    use std::time::Duration;
 
     use futures::future::try_join_all;
 

@@ -150,7 +150,7 @@ impl CheckedSubmission {
     pub async fn write(&self, store: &SqlTaskStore, db: impl Fetch) -> Result<Write> {
         let agent = &*self.accept.run.agent;
         let key = QueueKey { jobs: Jobs { owner: None, agent }, tied_to: None };
-        if queue::lengths(db, key, "", 0).await?.submitted >= MAX_SUBMITTED {
+        if queue::lengths(db, key, "", 0, 0).await?.submitted >= MAX_SUBMITTED {
             return Err(Error::Full(format!(
                 "the agent {agent:?} has {MAX_SUBMITTED} tasks that have not started, which is the limit"
             )));

@@ -10,6 +10,8 @@ use super::loads::send_short_tasks;
 use super::server::Server;
 
 const LOAD: Duration = Duration::from_secs(600);
+/// Events are trimmed after a minute, which is part of a lasting load.
+const WARM_UP: Duration = Duration::from_secs(75);
 const SAMPLE: Duration = Duration::from_secs(10);
 
 /// Short tasks a second through the queue, the same without it, and an idle replica's pages a second. Each
@@ -25,6 +27,7 @@ pub async fn before_and_after(url: &str) -> Result<Vec<f64>> {
             idle_pages(url).await? / 2.0,
         ])
     };
+    rate(&queued, 256, WARM_UP).await?;
     let before = measure().await?;
     let mut holder = PgConnection::connect(url).await?;
     sqlx::raw_sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").execute(&mut holder).await?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use a2a::*;
 use a2a_server::{AgentExecutor, ExecutorContext, RequestHandler, ServiceParams, TaskStore};
-use a2a_sql_store::{ReplicaHandler, ResumeOptions, SqlTaskStore};
+use a2a_sql_store::{ReplicaHandler, ResumeOptions, SqlTaskStore, TaskQuery};
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -47,19 +47,23 @@ pub async fn get_without_history(url: &str, history_mb: usize) -> Result<Vec<f64
     Ok(vec![megabytes("VmHWM:")? - before, started.elapsed().as_secs_f64() * 1000.0])
 }
 
-/// The process's memory while messages of 1 MB wait, without resuming. Their senders stay.
+/// The process's memory while messages of 1 MB wait, without resuming. Their senders wait too.
 pub async fn queued_messages(url: &str, messages: usize) -> Result<Vec<f64>> {
     let (_hold, held) = watch::channel(());
     let agent = Agent { hold: Some((0, held)), ..Agent::default() };
-    let handler =
-        ReplicaHandler::builder(agent, open(url).await?).max_runs(1).max_queued(messages).build();
-    let send = async |_| {
-        let request = SendMessageRequest { message: data::message(MB), ..request(1) };
-        let mut events = handler.send_streaming_message(&ServiceParams::new(), request).await?;
-        events.try_next().await.map(|_| events)
-    };
-    let _senders: Vec<_> =
-        stream::iter(0..messages).map(send).buffer_unordered(4).try_collect().await?;
+    let store = open(url).await?;
+    let handler = Arc::new(
+        ReplicaHandler::builder(agent, store.clone()).max_runs(1).max_queued(messages).build(),
+    );
+    for sent in 1..=messages as u64 {
+        let (handler, message) = (handler.clone(), data::message(MB));
+        tokio::spawn(async move {
+            answer(&handler, SendMessageRequest { message, ..request(1) }).await
+        });
+        while store.count(&TaskQuery::new()).await? < sent {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
     Ok(vec![megabytes("VmRSS:")?])
 }
 

@@ -115,7 +115,7 @@ pub(crate) async fn all(mut db: impl Fetch) -> Result<Vec<HeartbeatRow>> {
 #[derive(Default)]
 pub(crate) struct RollCall {
     pub heartbeats: Vec<HeartbeatRow>,
-    /// The replicas that hold any job, whether or not they have a heartbeat.
+    /// The replicas that have a heartbeat, and any other that holds a job.
     pub holders: Vec<i64>,
     /// Whether each replica's lock is free. One whose lock cannot be looked at is left out.
     pub is_lock_free: HashMap<i64, bool>,

@@ -1,10 +1,11 @@
 //! The queue: what is in it, which runs are next, and how sleeping runs join it.
 
 use std::ops::{Range, RangeInclusive};
+use std::time::Duration;
 
 use super::job_search::{FoundJob, Jobs, decode_found, select_found};
 use super::scope::{self, is_among};
-use crate::db::sql::phrases::{IS_NEW, first_signal, last_place, next_round};
+use crate::db::sql::phrases::{IS_NEW, first_signal, highest_floor, last_place, next_round};
 use crate::db::sql::{Statement, list_statements};
 use crate::db::{Arg, Dialect, Fetch, Row};
 use crate::error::Result;
@@ -20,7 +21,8 @@ list_statements!(
     MESSAGES_OF_OWNER,
     LOAD,
     WAKE_DUE,
-    END_SLEEP
+    END_SLEEP,
+    PUBLISH_FLOOR
 );
 
 /// The queue of an agent's resumable runs, or of those that are tied to one replica.
@@ -39,8 +41,15 @@ impl<'a> QueueKey<'a> {
 const IN_QUEUE: &str = "r.agent = $2 AND coalesce(r.replica_id, 0) = $3 AND r.state = 'queued' \
     AND ($1 = '' OR r.owner = $1)";
 
-/// A blocked run has no round. The index has it below every round, where no claim looks.
-const HAS_ROUND: &str = "coalesce(r.round, -2) >= -1";
+/// The rounds from `floor` on, or all if a run has been interrupted. A blocked run has no round. The index has
+/// it below every round, where no claim looks.
+fn has_round_from(floor: &str) -> String {
+    format!(
+        "coalesce(r.round, -2) >= coalesce((SELECT r.round FROM a2a_jobs r WHERE {IN_QUEUE} \
+         AND coalesce(r.round, -2) = -1 LIMIT 1), {floor})"
+    )
+}
+
 const IN_TURN: &str = "ORDER BY coalesce(r.round, -2), r.place";
 
 /// Which of a queue's jobs to look for.
@@ -52,6 +61,8 @@ pub(crate) struct Due<'a> {
     pub skipped_crash_counts: Range<i64>,
     /// A job is passed over unless its attempt is one of these.
     pub attempts: RangeInclusive<i64>,
+    /// The round to start from. Zero leaves out none.
+    pub floor: i64,
 }
 
 /// Whether a queued job is not being put back. A delay that is longer than any that we set shows that the
@@ -63,9 +74,10 @@ pub(super) fn is_not_delayed(dialect: Dialect) -> String {
 /// The first jobs of a queue that may start now.
 fn first_due(dialect: Dialect) -> String {
     format!(
-        "{IN_QUEUE} AND {HAS_ROUND} AND r.crashes NOT BETWEEN $4 AND $5 AND r.attempt BETWEEN $6 AND $7 \
+        "{IN_QUEUE} AND {} AND r.crashes NOT BETWEEN $4 AND $5 AND r.attempt BETWEEN $6 AND $7 \
          AND coalesce(r.deadline_ms > {}, true) AND {} \
          AND ($9 = '' OR coalesce(r.agent_type, $9) = $9) {IN_TURN} LIMIT $8",
+        has_round_from("$10"),
         dialect.start_ms(),
         is_not_delayed(dialect),
     )
@@ -77,7 +89,7 @@ impl<'a> Due<'a> {
         let numbers =
             [crashes.start, crashes.end - 1, *attempts.start(), *attempts.end(), limit as i64];
         let mut args = self.queue.with(&numbers.map(Arg::Int));
-        args.push(Arg::Text(self.agent_type.unwrap_or_default()));
+        args.extend([Arg::Text(self.agent_type.unwrap_or_default()), Arg::Int(self.floor)]);
         args
     }
 }
@@ -86,11 +98,15 @@ impl<'a> Due<'a> {
 #[derive(Default)]
 pub(crate) struct Peek {
     pub due: usize,
-    /// Whether any of those was interrupted, by a crash or a deploy.
-    pub has_interrupted: bool,
+    /// The first and the last of their rounds. It is below zero for a run that a crash or a deploy interrupted.
+    pub rounds: Option<(i64, i64)>,
     /// How soon the first sleeping run is due. It is zero or less if one is.
     pub next_wake_in_ms: Option<i64>,
     pub has_blocked: bool,
+    /// The highest that the agent's replicas have published.
+    pub floor: i64,
+    /// How long Postgres took over the search.
+    pub took: Duration,
 }
 
 fn sleepers_due_by(agent: &str, time: &str) -> String {
@@ -102,10 +118,16 @@ fn sleepers_due_by(agent: &str, time: &str) -> String {
 static PEEK: Statement = Statement::new(|dialect| {
     format!(
         "SELECT count(*), min(round), (SELECT run_at_ms FROM a2a_jobs {} LIMIT 1) - {}, \
-         (SELECT place FROM a2a_jobs WHERE agent = $2 AND blocked_by IS NOT NULL ORDER BY blocked_by LIMIT 1) \
+         (SELECT place FROM a2a_jobs WHERE agent = $2 AND blocked_by IS NOT NULL ORDER BY blocked_by LIMIT 1), \
+         {}, {}, max(round) \
          FROM (SELECT r.round FROM a2a_jobs r WHERE {}) q",
         sleepers_due_by("$2", &i64::MAX.to_string()),
         dialect.start_ms(),
+        highest_floor(dialect, "$2"),
+        dialect.pick(
+            "0",
+            "(date_part('epoch', clock_timestamp() - statement_timestamp()) * 1e6)::bigint"
+        ),
         first_due(dialect),
     )
 });
@@ -115,12 +137,21 @@ pub(crate) async fn peek(mut db: impl Fetch, due: &Due<'_>, limit: usize) -> Res
     let decode = |row: &Row| {
         Ok(Peek {
             due: row.int(0)? as usize,
-            has_interrupted: row.optional_int(1)?.is_some_and(|round| round < 0),
+            rounds: row.optional_int(1)?.zip(row.optional_int(6)?),
             next_wake_in_ms: row.optional_int(2)?,
             has_blocked: row.optional_int(3)?.is_some(),
+            floor: row.int(4)?,
+            took: Duration::from_micros(row.int(5)?.max(0) as u64),
         })
     };
     db.fetch(PEEK.sql(), &due.args(limit)).await?.first().map_or(Ok(Peek::default()), decode)
+}
+
+static PUBLISH_FLOOR: Statement =
+    Statement::new(|_| "UPDATE a2a_heartbeats SET queue_floor = $2 WHERE id = $1".into());
+
+pub(crate) async fn publish_floor(mut db: impl Fetch, replica_id: i64, floor: i64) -> Result<()> {
+    db.fetch(PUBLISH_FLOOR.sql(), &[Arg::Int(replica_id), Arg::Int(floor)]).await.map(drop)
 }
 
 static LOCK_DUE: Statement = Statement::new(|dialect| select_found(dialect, &first_due(dialect)));
@@ -152,7 +183,8 @@ static LENGTHS: Statement = Statement::new(|dialect| {
     format!(
         "SELECT count(*), ({submitted} AND owner = ''), \
          ({submitted} AND owner = $5 AND has_owner = ($5 <> '')) \
-         FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} AND {HAS_ROUND} {IN_TURN} LIMIT $4) q"
+         FROM (SELECT 1 FROM a2a_jobs r WHERE {IN_QUEUE} AND {} {IN_TURN} LIMIT $4) q",
+        has_round_from("$6"),
     )
 });
 
@@ -162,12 +194,13 @@ pub(crate) async fn lengths(
     queue: QueueKey<'_>,
     owner: &str,
     ready_limit: usize,
+    floor: i64,
 ) -> Result<Lengths> {
     let decode = |row: &Row| {
         let count = |index| row.optional_int(index).map(|it| it.unwrap_or(0).max(0) as usize);
         Ok(Lengths { ready: count(0)?, submitted: count(1)?, submitted_by_owner: count(2)? })
     };
-    let args = queue.with(&[Arg::Int(ready_limit as i64), Arg::Text(owner)]);
+    let args = queue.with(&[Arg::Int(ready_limit as i64), Arg::Text(owner), Arg::Int(floor)]);
     db.fetch(LENGTHS.sql(), &args).await?.first().map_or(Ok(Lengths::default()), decode)
 }
 
@@ -234,7 +267,7 @@ pub(super) fn give_rounds(dialect: Dialect, search: &str, order: &str, more: &st
          UPDATE a2a_jobs AS r SET {more}, round = CASE w.nth WHEN 0 THEN w.first \
          ELSE (w.first | 1) + 2 * w.nth - 1 END \
          FROM w WHERE r.task_id BETWEEN w.task_id AND w.task_id RETURNING round",
-        next_round("j"),
+        next_round(dialect, "j"),
         last_place("j"),
         dialect.skip_locked(),
     )

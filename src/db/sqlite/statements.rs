@@ -273,7 +273,7 @@ impl WriteStatement {
             ),
             Self::AddRun => add_run("NULL, NULL, :holds_context, NULL", ""),
             Self::PutRun => put_run(
-                &next_round("w"),
+                &next_round(Dialect::Sqlite, "w"),
                 &format!("max(w.accepted_at, coalesce({} + 1, 0))", last_place("w")),
                 ":holds_context",
                 "(SELECT coalesce(checkpoint, previous_checkpoint) FROM a2a_jobs WHERE task_id = :id)",

@@ -49,6 +49,10 @@ use crate::options::StoreOptions;
 /// the same one.
 const COUNT_SHARDS: i64 = 16;
 
+/// Under an old snapshot a row keeps every version, and each write reads them all. So new tasks move on to the
+/// next shard this often.
+const SECONDS_PER_SHARD: i64 = 20;
+
 /// The size of the write queue is counted in units of this many bytes. Each write takes at least one.
 const QUEUE_UNIT_BYTES: usize = 2048;
 
@@ -56,6 +60,7 @@ pub(crate) struct Writer {
     shared: Arc<WriteContext>,
     lanes: Vec<(mpsc::UnboundedSender<QueuedWrite>, Rules)>,
     hasher: RandomState,
+    started: Instant,
     /// Limits the memory of all lanes together. A write holds its units until it is answered.
     room: Arc<Semaphore>,
     room_units: u32,
@@ -127,6 +132,7 @@ impl Writer {
         Self {
             lanes: lanes.collect(),
             hasher: RandomState::new(),
+            started: Instant::now(),
             room: Arc::new(Semaphore::new(room_units as usize)),
             room_units,
             shared,
@@ -153,7 +159,9 @@ impl Writer {
             // No task can have this id, so the answer needs no database.
             return self.rehearse(&write);
         }
-        let plan = self.plan_optimistically(&write, view.as_ref(), *rules);
+        let shard = rules.shard + self.started.elapsed().as_secs() as i64 / SECONDS_PER_SHARD;
+        let shard = self.shared.db.dialect().pick(0, shard % COUNT_SHARDS);
+        let plan = self.plan_optimistically(&write, view.as_ref(), Rules { shard, ..*rules });
         let weight = plan.as_ref().map_or_else(|| write.weight(), |plan| Ok(plan.weight()))?;
         // No write takes more than half of the queue, so a huge one does not stop all others.
         let units =

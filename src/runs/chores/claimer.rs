@@ -68,10 +68,13 @@ impl Claimer {
         // Of two queues, the one that was not served last goes first.
         queues.sort_by_key(|due| due.queue.tied_to == self.last_served);
         let (mut are_left, mut pause) = (false, SEARCH_INTERVAL);
-        for due in &queues {
+        for due in &mut queues {
             let room = desk.queue.free_room().min(TASKS_PER_ROUND as usize);
             // One more than there is room for, to learn whether any are left.
             let peek = queue::peek(desk.kit.committer.store.db(), due, room + 1).await?;
+            self.raise_floor(due, &peek).await?;
+            // The claim need not search again for where the runs begin.
+            due.floor = peek.rounds.map_or(due.floor, |(first, _)| first.max(0));
             let has_joined = match hints.take() {
                 Some(hints) => self.add_to_rounds(&peek, hints).await?,
                 None => false,
@@ -86,6 +89,16 @@ impl Claimer {
         }
         after_search(are_left);
         Ok(pause)
+    }
+
+    async fn raise_floor(&self, due: &Due<'_>, peek: &Peek) -> Result<()> {
+        let note = || self.desk.queue.floor.lock().note(due.floor, peek, Instant::now());
+        let Some(floor) = due.queue.tied_to.is_none().then(note).flatten() else {
+            return Ok(());
+        };
+        let committer = &self.desk.kit.committer;
+        let session = committer.store.db().urgent_reader().await?;
+        queue::publish_floor(session, committer.identity.id, floor).await
     }
 
     /// Returns whether any run has been given a round.
@@ -124,7 +137,7 @@ impl Claimer {
         let Some(share) = &mut self.share else {
             return Ok(usize::MAX);
         };
-        if !peek.has_interrupted {
+        if peek.rounds.is_none_or(|(first, _)| first >= 0) {
             share.note_empty_queue();
             return Ok(usize::MAX);
         }

@@ -124,7 +124,8 @@ impl Rescuer {
         let queue = QueueKey { jobs: self.identity.jobs(&self.store), tied_to: None };
         let agent_type = self.identity.agent_type.as_deref();
         // A task that was submitted and has not started needs no resuming.
-        let due = Due { queue, agent_type, skipped_crash_counts: 0..0, attempts: 1..=i64::MAX };
+        let due =
+            Due { queue, agent_type, skipped_crash_counts: 0..0, attempts: 1..=i64::MAX, floor: 0 };
         let except = self.errands.held_back();
         let limit = TASKS_PER_ROUND as usize + except.len();
         let mut jobs = queue::lock_due(self.store.db(), &due, limit).await?;

@@ -7,5 +7,6 @@ mod deploys;
 mod full_disk;
 mod liveness;
 mod locks;
+mod old_snapshot;
 mod telling;
 mod unreadable;

@@ -1,9 +1,12 @@
 //! What a run writes and reads. These count commits, statements and bytes, never time.
 
+use std::time::Duration;
+
 use a2a::TaskState::*;
 use a2a::*;
 use a2a_server::RequestHandler;
 use a2a_sql_store::{ReplicaHandler, ResumeOptions, SqlTaskStore, TaskQuery};
+use futures::StreamExt;
 use serde_json::json;
 
 use super::server::*;
@@ -18,6 +21,7 @@ on_both!(
     a_copy_of_a_message_fails_no_commit,
     a_get_without_history_reads_none,
     a_lost_row_of_chunks_or_a_status_beside_it_is_an_error,
+    many_idle_subscribers_hear_of_anothers_commit,
 );
 
 fn scripted(store: &SqlTaskStore) -> ReplicaHandler {
@@ -132,5 +136,51 @@ async fn a_lost_row_of_chunks_or_a_status_beside_it_is_an_error(db: &Db) {
         db.execute(&format!("DELETE FROM a2a_task_changes WHERE {lost}")).await;
         assert_mentions(store.page(&light).await.unwrap_err(), "pending changes");
         assert_mentions(store.record(&task.id).await.unwrap_err(), "pending changes");
+    }
+}
+
+async fn many_idle_subscribers_hear_of_anothers_commit(db: &Db) {
+    let (store, other) = (db.store().await, db.store().await);
+    let mut watches = Vec::new();
+    for n in 0..200 {
+        store.put(working(&n.to_string())).await.unwrap();
+        watches.push(store.watch(&n.to_string()).await.unwrap());
+    }
+    for n in [3, 150] {
+        pause(200).await;
+        soon(watches[n].next()).await.unwrap().unwrap();
+        other.cancel(&n.to_string()).await.unwrap();
+        // The poll that is made whatever SQLite says would come later than this.
+        let heard = tokio::time::timeout(Duration::from_secs(8), watches[n].next()).await;
+        assert!(heard.unwrap().unwrap().is_ok());
+    }
+}
+
+#[tokio::test]
+async fn sqlites_log_keeps_to_its_size_under_reads_that_always_overlap() {
+    let db = Db::sqlite();
+    let store = db.store().await;
+    let read = async {
+        let mut readers = [db.connection().await, db.connection().await];
+        for n in 0.. {
+            let begin = "BEGIN; SELECT count(*) FROM a2a_format";
+            sqlx::raw_sql(begin).execute(&mut readers[n % 2]).await.unwrap();
+            if n > 0 {
+                sqlx::raw_sql("COMMIT").execute(&mut readers[(n + 1) % 2]).await.unwrap();
+            }
+            pause(60).await;
+        }
+    };
+    let write = async {
+        let mut largest = 0;
+        for n in 0..100 {
+            store.put(completed(&n.to_string()).with_chunk(&"x".repeat(1 << 20))).await.unwrap();
+            largest = largest.max(db.path("tasks.db-wal").metadata().unwrap().len() >> 20);
+        }
+        largest
+    };
+    tokio::select! {
+        () = read => unreachable!(),
+        mebibytes = write => assert!(mebibytes < 67, "{mebibytes} MiB"),
     }
 }

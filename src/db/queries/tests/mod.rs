@@ -184,3 +184,15 @@ async fn rows_read(mut db: impl Fetch) -> u64 {
                WHERE relnamespace = current_schema()::regnamespace";
     Row::count(&db.fetch(Sql::Built(sql), &[]).await.unwrap()).unwrap()
 }
+
+#[tokio::test]
+async fn sqlite_tells_anothers_commit_from_the_stores_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, mut other) = sqlite_file(&folder).await;
+    assert!(store.db().may_have_other_commits().await);
+    store.put(crate::model::tests::task(a2a::TaskState::Working)).await.unwrap();
+    assert!(!store.db().may_have_other_commits().await);
+    sqlx::query("DELETE FROM a2a_tasks").execute(&mut other).await.unwrap();
+    assert!(store.db().may_have_other_commits().await);
+    assert!(!store.db().may_have_other_commits().await);
+}

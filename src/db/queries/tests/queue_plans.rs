@@ -25,7 +25,8 @@ const JOBS: &str = "
 
 async fn work(store: &SqlTaskStore, db: &mut impl Apply) {
     let queue = QueueKey { jobs: Jobs { owner: None, agent: "" }, tied_to: None };
-    let due = Due { queue, agent_type: None, skipped_crash_counts: 0..0, attempts: 0..=9 };
+    let due =
+        Due { queue, agent_type: None, skipped_crash_counts: 0..0, attempts: 0..=9, floor: 0 };
     let accept = Accept {
         message: message("hello"),
         new_context: Some("new".to_owned()),
@@ -44,7 +45,7 @@ async fn work(store: &SqlTaskStore, db: &mut impl Apply) {
     }
     queue::peek(&mut *db, &due, 3).await.unwrap();
     queue::lock_due(&mut *db, &due, 3).await.unwrap();
-    queue::lengths(&mut *db, queue, "owner-1", 3).await.unwrap();
+    queue::lengths(&mut *db, queue, "owner-1", 3, 0).await.unwrap();
     for owner in [None, Some("owner-1")] {
         queue::count_messages(&mut *db, queue, owner, &[], 3).await.unwrap();
     }
