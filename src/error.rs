@@ -217,6 +217,7 @@ impl Error {
         self.cause().and_then(DatabaseError::code) == Some(TOO_MANY_CONNECTIONS)
     }
 
+    /// Whether a key was taken, as the database or the planner found.
     pub(crate) fn is_duplicate_key(&self) -> bool {
         matches!(self, Self::AlreadyExists { .. })
             || matches!(self.cause().and_then(DatabaseError::code), Some("23505" | "1555" | "2067"))

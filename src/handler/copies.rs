@@ -19,6 +19,8 @@ use crate::model::body::to_json;
 use crate::model::receipt::{Receipt, ReceiptScope};
 use crate::{Result, SqlTaskStore};
 
+const SLOW_ACCEPT: Duration = Duration::from_millis(250);
+
 pub(super) struct Copies {
     agent_name: Arc<str>,
     keep_for: Duration,
@@ -60,6 +62,13 @@ impl PossibleCopy {
     /// The receipt of the first message with this id, if there was one.
     pub async fn original(&self) -> Result<Option<StoredReceipt>> {
         receipts::find(self.store.db(), &self.receipt.key).await
+    }
+
+    /// For a message whose commit is slow: a copy need not wait for writes to go on. `None` if the receipt is
+    /// missing, or is that of the message's own task.
+    pub async fn late_original(&self, task_id: &str) -> Option<StoredReceipt> {
+        tokio::time::sleep(SLOW_ACCEPT).await;
+        Box::pin(self.original()).await.ok()?.filter(|original| original.task_id != task_id)
     }
 
     /// Gives the copy's sender what the original's gets, from where the turn is now.

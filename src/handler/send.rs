@@ -31,21 +31,37 @@ impl Sending<'_> {
             Some(copies) => copies.examine(&self.store, &request).await?,
             None => None,
         };
+        let task_id = request.message.task_id.clone().unwrap_or_else(a2a::new_task_id);
         let Some(copy) = copy else {
-            return self.open_turn(request, None).await;
+            self.admit(request.clone()).await?;
+            return self.open_turn(task_id, request, None).await;
         };
-        // The commit that makes a task looks for its receipt itself. An answer would first end the open turn.
+        // An answer would end the open turn before its commit looked for the receipt.
         let is_answer = request.message.task_id.is_some();
+        let mut is_admitted = false;
         let original = match if is_answer { copy.original().await? } else { None } {
             Some(original) => original,
-            None => match self.open_turn(request.clone(), Some(copy.receipt.clone())).await {
-                Ok(reply) => return Ok(reply),
-                // The cause may be that the same message has been accepted.
-                Err(error) => copy.original().await?.ok_or(error)?,
-            },
+            None => {
+                let open = async {
+                    self.admit(request.clone()).await?;
+                    is_admitted = true;
+                    self.open_turn(task_id.clone(), request.clone(), Some(copy.receipt.clone()))
+                        .await
+                };
+                tokio::select! {
+                    opened = open => match opened {
+                        Ok(reply) => return Ok(reply),
+                        // The cause may be that the same message has been accepted.
+                        Err(error) => copy.original().await?.ok_or(error)?,
+                    },
+                    Some(original) = copy.late_original(&task_id) => original,
+                }
+            }
         };
-        // A copy must pass the gate too. Its push config is left out, since it is not saved again.
-        self.admit(SendMessageRequest { configuration: None, ..request }).await?;
+        if !is_admitted {
+            // A copy must pass the gate too. Its push config is left out, since it is not saved again.
+            self.admit(SendMessageRequest { configuration: None, ..request }).await?;
+        }
         copy.reply(original, self.is_streaming, self.runs.shutdown.stopped.clone()).await
     }
 
@@ -56,12 +72,11 @@ impl Sending<'_> {
 
     async fn open_turn(
         &self,
+        task_id: String,
         request: SendMessageRequest,
         receipt: Option<Receipt>,
     ) -> Result<Reply, A2AError> {
-        self.admit(request.clone()).await?;
         let SendMessageRequest { message, configuration, metadata, tenant } = request;
-        let task_id = message.task_id.clone().unwrap_or_else(a2a::new_task_id);
         let new_context = || message.context_id.clone().unwrap_or_else(a2a::new_context_id);
         let info = RequestInfo { params: self.params.clone(), tenant, metadata };
         // Watching starts before the commit, so that the sender misses none of the run's events.

@@ -1,7 +1,7 @@
 //! Applying a task's pending change rows to its body, as every read does.
 
 use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::chunks::ArtifactIndex;
 use super::delta::ArtifactEdit;
@@ -21,8 +21,12 @@ pub(crate) struct Change {
     #[serde(default)]
     versions: Option<i64>,
     /// Its chunks, unless the read leaves artifacts out.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "not_null")]
     chunks: Option<PackedEvents>,
+}
+
+fn not_null<'de, D: Deserializer<'de>>(json: D) -> Result<Option<PackedEvents>, D::Error> {
+    PackedEvents::deserialize(json).map(Some)
 }
 
 /// The changes must stand for exactly `versions`. The error says what is damaged.

@@ -151,6 +151,8 @@ pub(crate) struct RequestJson {
     /// Left out while the task's history has it, so that a large one is stored once. See [`message_index`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<Message>,
+    /// That message's, so that an edited history is noticed.
+    pub message_id: Option<String>,
     pub metadata: Option<Metadata>,
     pub tenant: Option<String>,
     pub is_streaming: bool,
@@ -160,8 +162,9 @@ impl RequestJson {
     /// Takes its own message, or else copies the history's.
     pub fn take_message(&mut self, task: &Task, prior: Option<&Prior>) -> Result<Message> {
         let history = task.history.as_deref().unwrap_or_default();
-        let message =
-            self.message.take().or_else(|| history.get(message_index(history, prior)).cloned());
+        let listed = history.get(message_index(history, prior));
+        let listed = listed.filter(|it| Some(&it.message_id) == self.message_id.as_ref());
+        let message = self.message.take().or_else(|| listed.cloned());
         message.ok_or_else(|| Error::corrupt(&task.id, "its run's message is gone"))
     }
 

@@ -49,6 +49,16 @@ pub(crate) struct SendRequest {
 }
 
 impl SendRequest {
+    fn without_message(&self) -> RequestJson {
+        RequestJson {
+            message: None,
+            message_id: Some(self.message.message_id.clone()),
+            metadata: self.info.metadata.clone(),
+            tenant: self.info.tenant.clone(),
+            is_streaming: self.is_streaming,
+        }
+    }
+
     /// Keeps only the headers that are named, and encrypts them if the store has keys.
     pub(super) fn to_stored(
         &self,
@@ -56,11 +66,10 @@ impl SendRequest {
         task_id: &str,
         header_names: &[String],
     ) -> Result<StoredRequest> {
-        let RequestInfo { mut params, tenant, metadata } = self.info.clone();
+        let mut params = self.info.params.clone();
         params.retain(|name, _| header_names.iter().any(|it| it.eq_ignore_ascii_case(name)));
-        let (shared, is_streaming) = (&store.shared, self.is_streaming);
-        let request = RequestJson { message: None, metadata, tenant, is_streaming }
-            .encode(shared.options.max_task_bytes)?;
+        let shared = &store.shared;
+        let request = self.without_message().encode(shared.options.max_task_bytes)?;
         let headers = to_json(&params)?;
         if headers.len() > MAX_HEADER_BYTES {
             return Err(Error::Invalid("the headers to store are larger than 64 KiB".to_owned()));
@@ -97,10 +106,8 @@ impl SendRequest {
 
     /// `task` already holds the message.
     pub(super) fn shortened(&self, task: &Task, prior: Option<&Prior>) -> ShortRequest {
-        let RequestInfo { tenant, metadata, .. } = &self.info;
-        let (tenant, metadata) = (tenant.clone(), metadata.clone());
         ShortRequest {
-            json: RequestJson { message: None, metadata, tenant, is_streaming: self.is_streaming },
+            json: self.without_message(),
             message_index: message_index(task.history.as_deref().unwrap_or_default(), prior),
             is_unsaved: false,
         }

@@ -113,7 +113,9 @@ impl CheckedSubmission {
             config.task_id.clone_from(&id);
             store.push_configs().deliverable_row(&mut config)
         });
-        let stored_request = RequestJson::default().encode(store.shared.options.max_task_bytes)?;
+        let request =
+            RequestJson { message_id: Some(message.message_id.clone()), ..RequestJson::default() };
+        let stored_request = request.encode(store.shared.options.max_task_bytes)?;
         let queued =
             RunRow { agent: agent.clone(), is_resumable: true, ..RunRow::default() }.queued();
         let accept = Accept {

@@ -39,7 +39,7 @@ pub(super) fn content_columns(parts: Parts) -> String {
 }
 
 /// Whether the change row `c` is a shared one. It then has the count of its versions in place of edits,
-/// which are never this short.
+/// whose JSON has over 30 bytes.
 pub(super) const IS_SHARED: &str = "octet_length(c.artifact_edits) < 16";
 
 pub(super) const STAMP_COLUMNS: &str = "t.created_at, t.version, t.revision";

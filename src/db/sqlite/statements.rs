@@ -363,7 +363,7 @@ impl WriteStatement {
             }
             Self::AddReceipt => format!(
                 "INSERT INTO a2a_receipts (key, content, task_id, version, expires_ms) \
-                 SELECT :receipt_key, :receipt_content, :id, :accepted_version, {now} + :keep_ms WHERE {APPLIED}"
+                 SELECT :receipt_key, :receipt_content, :id, :version, {now} + :keep_ms WHERE {APPLIED}"
             ),
             Self::NoteReply => format!(
                 "UPDATE a2a_receipts SET reply_id = :reply ->> 'reply_id' \

@@ -105,7 +105,6 @@ pub(crate) struct Counters {
     pub writes: AtomicU64,
     pub largest_batch: AtomicU64,
     pub payload_bytes: AtomicU64,
-    /// How long the oldest write of the latest batch had waited in its lane.
     pub lane_wait_us: AtomicU64,
     pub cache_hits: AtomicU64,
     pub cache_misses: AtomicU64,
@@ -213,7 +212,7 @@ impl Writer {
         &self.shared.counters
     }
 
-    /// It is zero while commits keep up with the writes.
+    /// How long the oldest write of the latest batch had waited, which shows the load.
     pub fn lane_wait(&self) -> Duration {
         Duration::from_micros(self.shared.counters.lane_wait_us.load(Relaxed))
     }

@@ -54,9 +54,11 @@ pub(super) async fn plan(
 
 /// An insert whose receipt is taken would be stale however often it was sent.
 async fn check_receipt(db: impl Fetch, plan: &Plan) -> Result<()> {
-    if let Some(Mutation::Insert { related, .. }) = &plan.mutation
+    if let Some(Mutation::Insert { row, related, .. }) = &plan.mutation
         && let Some(receipt) = related.new_receipt()
         && let Some(original) = receipts::find(db, &receipt.key).await?
+        // An earlier try of this write may just have committed.
+        && original.task_id != row.id
     {
         return Err(Error::AlreadyExists { id: original.task_id });
     }

@@ -19,6 +19,7 @@ on_both!(
     a_large_message_is_written_once,
     a_run_is_resumed_with_its_message_whatever_it_does_to_the_history,
     a_copy_of_a_message_fails_no_commit,
+    a_copy_is_answered_while_no_task_can_be_written,
     a_get_without_history_reads_none,
     a_lost_row_of_chunks_or_a_status_beside_it_is_an_error,
     many_idle_subscribers_hear_of_anothers_commit,
@@ -111,6 +112,15 @@ async fn a_copy_of_a_message_fails_no_commit(db: &Db) {
     assert_eq!((store.stats().retries, db.rows_in("a2a_tasks").await), (0, 21));
 }
 
+async fn a_copy_is_answered_while_no_task_can_be_written(db: &Db) {
+    let (handler, request) = (scripted(&db.store().await), with_own_id("burst=1"));
+    let original = answer_to(&handler, request.clone()).await;
+    let _lock =
+        db.hold_open(db.pick("DELETE FROM a2a_signals", "LOCK a2a_tasks IN SHARE MODE")).await;
+    let copy = tokio::time::timeout(Duration::from_secs(20), answer_to(&handler, request));
+    assert_eq!(copy.await.unwrap(), original);
+}
+
 async fn a_get_without_history_reads_none(db: &Db) {
     let handler = scripted(&db.store().await);
     let task = answer_to(&handler, say("burst=1")).await;
@@ -124,7 +134,11 @@ async fn a_get_without_history_reads_none(db: &Db) {
 }
 
 async fn a_lost_row_of_chunks_or_a_status_beside_it_is_an_error(db: &Db) {
-    for lost in ["artifact_edits = '3'", "version = 2"] {
+    let store = db.store().await;
+    let task = answer_to(&scripted(&store), say("tokens=2 ask")).await;
+    db.execute("UPDATE a2a_task_changes SET event = 'null' WHERE artifact_edits IS NOT NULL").await;
+    assert!(matches!(store.record(&task.id).await, Err(a2a_sql_store::Error::Corrupt { .. })));
+    for lost in ["artifact_edits IS NOT NULL", "version = 2"] {
         let store = db.store().await;
         let task = answer_to(&scripted(&store), say("tokens=3 ask")).await;
         let light = TaskQuery::new().context(&task.context_id).include_artifacts(false);
