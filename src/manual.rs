@@ -46,7 +46,7 @@ pages! {
         "#conversations", "#a-failed-task";
     operations: "Retention, encryption, backups, outages and monitoring.", "#a-full-disk",
         "#retention", "#encrypting-push-configs", "#outages";
-    performance: "Every figure, with its method.", "#size-and-memory";
+    performance: "Every figure, with its method.", "#size-and-memory", "#an-old-snapshot";
     reliability: "The faults that the store is tested under.";
     replicas: "`ReplicaHandler`, its guarantees and their limits.", "#transports", "#liveness",
         "#agents", "#owners", "#errors-that-a-client-can-act-on";

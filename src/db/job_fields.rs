@@ -6,6 +6,7 @@ use crate::model::run::{CheckpointEdit, RunEdit, RunRow, StoredRequest};
 #[derive(Default)]
 pub(in crate::db) struct JobFields<'a> {
     pub row: RunRow,
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub is_restored: bool,
     pub deadline_ms: Option<i64>,
     pub checkpoint_version: Option<i64>,
