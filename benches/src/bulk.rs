@@ -11,7 +11,7 @@ use tokio::fs::File;
 use crate::contender::{Contender, Durability, Store};
 use crate::data;
 use crate::lists::{completed_page, first_page, load, time_pages};
-use crate::place::{Kind, Place, own_statistic};
+use crate::place::{Kind, Place, megabytes};
 use crate::report::{self, figure, median};
 
 const MILLION: usize = 1_000_000;
@@ -34,7 +34,7 @@ pub async fn job(arguments: &[String]) -> Result<()> {
     };
     ensure!(tasks as usize == MILLION);
     let rate = tasks as f64 / started.elapsed().as_secs_f64();
-    print!("{} in {} MB", figure(rate), figure(own_statistic("status", "VmHWM:")? * 1024.0 / 1e6));
+    print!("{} in {} MB", figure(rate), figure(megabytes("VmHWM:")?));
     store.close().await;
     Ok(())
 }

@@ -95,7 +95,7 @@ pub fn megabytes(name: &str) -> Result<f64> {
 }
 
 /// A number from one of Linux's files about this process.
-pub fn own_statistic(file: &str, name: &str) -> Result<f64> {
+fn own_statistic(file: &str, name: &str) -> Result<f64> {
     let text = std::fs::read_to_string(format!("/proc/self/{file}"))?;
     let value = text.split_whitespace().skip_while(|word| *word != name).nth(1);
     Ok(value.context("no such statistic")?.parse()?)

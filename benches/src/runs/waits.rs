@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::agent::Agent;
 use super::work::Load;
-use crate::place::{Kind, Place, own_statistic};
+use crate::place::{Kind, Place, megabytes};
 use crate::report::{figure, median, note, percentile, turns};
 
 const SLEEPERS: usize = 100_000;
@@ -123,9 +123,9 @@ pub async fn all(kind: Kind, rounds: usize) -> Result<()> {
 pub async fn fill_with_sleepers(url: &str) -> Result<()> {
     let replica = Replica::start(url, |it| it.max_runs(256)).await?;
     replica.short_tasks_per_second().await?;
-    let before = own_statistic("status", "VmRSS:")?;
+    let before = megabytes("VmRSS:")?;
     replica.put_to_sleep(SLEEPERS, |_| SystemTime::now() + WEEK).await?;
-    println!("{}", (own_statistic("status", "VmRSS:")? - before) * 1024.0 / 1e6);
+    println!("{}", megabytes("VmRSS:")? - before);
     replica.stop().await;
     Ok(())
 }
