@@ -7,7 +7,7 @@ mod retention;
 
 use std::time::Duration;
 
-pub(crate) use self::key::{Key, key_id};
+pub(crate) use self::key::{Key, Series, key_id};
 #[cfg(feature = "encryption")]
 pub use self::key_ring::KeyRing;
 pub use self::retention::Retention;

@@ -15,7 +15,7 @@ use crate::model::query::{Filter, Parts};
 use crate::model::row::{Labels, TaskRow};
 use crate::model::scope::Scope;
 use crate::model::write::{Op, Write};
-use crate::options::Key;
+use crate::options::{Key, Series};
 use crate::vault::seal;
 
 #[derive(Clone, Copy)]
@@ -125,9 +125,9 @@ impl Resealer<'_> {
         let vault = self.store.vault();
         for (id, row) in resealing::stale_rows(&mut *session, &ids, self.key).await? {
             new.add(&id, |task| {
-                let mut row = row?;
+                let (mut row, mut series) = (row?, Series::default());
                 row.replace_each(|place, stored| {
-                    seal(self.key, place, &vault.open(place, stored)?)
+                    seal(self.key, &mut series, place, &vault.open(place, stored)?)
                 })?;
                 task.rows.push(row);
                 Ok(())

@@ -17,7 +17,7 @@ use std::fmt::Display;
 use crate::error::{Error, Result};
 use crate::model::row::TaskRow;
 use crate::model::sealing::Place;
-use crate::options::{Key, key_id};
+use crate::options::{Key, Series, key_id};
 
 /// A sealed text is ` "sealed:ID:FINGERPRINT:BASE64" `.
 ///
@@ -118,19 +118,19 @@ pub(crate) fn start_of_texts(key: &Key) -> String {
     format!("{START}{}:", key.name)
 }
 
-pub(crate) fn seal(key: &Key, place: Place<'_>, plain: &str) -> Result<String> {
-    Ok(seal_after(START, key, place, plain)? + END)
+pub(crate) fn seal(
+    key: &Key,
+    series: &mut Series,
+    place: Place<'_>,
+    plain: &str,
+) -> Result<String> {
+    key.seal(series, plain, place, (&[START, &key.name, ":"], END)).ok_or_else(no_randomness)
 }
 
 /// The key's name and the ciphertext, without the marks that tell a sealed column from a plain one.
 pub(crate) fn seal_bare(key: &Key, place: Place<'_>, plain: &str) -> Result<String> {
-    seal_after("", key, place, plain)
-}
-
-fn seal_after(start: &str, key: &Key, place: Place<'_>, plain: &str) -> Result<String> {
-    let mut sealed = [start, &key.name, ":"].concat();
-    key.seal(plain, &place.to_string(), &mut sealed).ok_or_else(no_randomness)?;
-    Ok(sealed)
+    key.seal(&mut Series::default(), plain, place, (&[&key.name, ":"], ""))
+        .ok_or_else(no_randomness)
 }
 
 fn no_randomness() -> Error {

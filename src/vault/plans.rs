@@ -6,6 +6,7 @@ use crate::model::mutation::Mutation;
 use crate::model::plan::Plan;
 use crate::model::sealing::{Place, Sealer};
 use crate::model::write::Write;
+use crate::options::Series;
 
 impl Vault {
     /// Seals the plan's texts with the write's key or, if it has none, with the task's.
@@ -24,10 +25,10 @@ impl Vault {
             own_name.as_ref().map(|name| self.task_key(name, &write.id)).transpose()?;
             self.task_key(name, &write.id)
         };
-        let mut has_text = false;
+        let (mut has_text, mut series) = (false, Series::default());
         let seal = |place: Place<'_>, text: &str| {
             has_text = true;
-            seal(key()?, place, text)
+            seal(key()?, &mut series, place, text)
         };
         Sealer { task_id: &write.id, seal }.mutation(mutation)?;
         if let Mutation::Insert { related, .. } | Mutation::Update { related, .. } = mutation

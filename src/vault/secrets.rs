@@ -6,6 +6,7 @@ use super::{NO_KEYS, NOT_IN_RING, Vault, no_randomness};
 use crate::error::{Error, Result};
 use crate::model::body::to_json;
 use crate::model::push::PushRow;
+use crate::options::Series;
 
 impl Vault {
     pub fn seal_config(
@@ -48,9 +49,8 @@ impl Vault {
         let Some(key) = self.keys.first() else {
             return Ok((None, plain));
         };
-        let mut sealed = String::new();
-        key.seal(&plain, binding, &mut sealed).ok_or_else(no_randomness)?;
-        Ok((Some(key.id().to_owned()), sealed))
+        let sealed = key.seal(&mut Series::default(), &plain, binding, (&[], ""));
+        Ok((Some(key.id().to_owned()), sealed.ok_or_else(no_randomness)?))
     }
 
     /// The error finishes a sentence about the secret.

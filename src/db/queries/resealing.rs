@@ -181,7 +181,7 @@ pub(crate) struct StaleRow {
 impl StaleRow {
     pub fn replace_each(
         &mut self,
-        reseal: impl Fn(Place<'_>, &str) -> Result<String>,
+        mut reseal: impl FnMut(Place<'_>, &str) -> Result<String>,
     ) -> Result<()> {
         let row = self.texts.row_name(&self.row_key);
         for (column, value) in self.texts.columns().iter().zip(&mut self.values) {
