@@ -27,6 +27,7 @@ pub(crate) mod packed;
 pub(crate) mod plan;
 pub(crate) mod push;
 pub(crate) mod query;
+pub(crate) mod readback;
 pub(crate) mod reason;
 pub(crate) mod receipt;
 mod restore;

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::body::{hash, to_json};
 use super::limits::check_nonempty_key;
+use super::readback;
 use super::row::TaskRow;
 use crate::error::{Error, Result};
 
@@ -63,6 +64,23 @@ pub(crate) fn check_signal_name(name: &str) -> Result<()> {
     check_nonempty_key("signal's name", name)
 }
 
+pub(crate) fn payload_json(payload: &impl Serialize) -> Result<String> {
+    let json = to_json(payload)?;
+    let flaw = match (json.len(), readback::check(payload)) {
+        (_, Err(flaw)) => flaw.to_string(),
+        // A `RawValue` is written as it is, so only reading it shows what is inside.
+        (..=MAX_PAYLOAD_BYTES, _) if serde_json::from_str::<Value>(&json).is_ok() => {
+            return Ok(json);
+        }
+        (..=MAX_PAYLOAD_BYTES, _) => {
+            "could not be read back: it is nested too deeply, or a number is out of range"
+                .to_owned()
+        }
+        (length, _) => format!("is {length} bytes of JSON; the limit is {MAX_PAYLOAD_BYTES}"),
+    };
+    Err(Error::Invalid(format!("the signal's payload {flaw}")))
+}
+
 impl SignalRow {
     /// Without a `key`, the write's id stands in. So a write whose reply was lost can be repeated.
     pub fn new(
@@ -73,18 +91,7 @@ impl SignalRow {
     ) -> Result<Self> {
         check_signal_name(name)?;
         key.map_or(Ok(()), |key| check_nonempty_key("signal's key", key))?;
-        let payload = to_json(payload)?;
-        let flaw = match payload.len() {
-            ..=MAX_PAYLOAD_BYTES if serde_json::from_str::<Value>(&payload).is_ok() => None,
-            ..=MAX_PAYLOAD_BYTES => Some(
-                "could not be read back: it is nested too deeply, or a number is out of range"
-                    .to_owned(),
-            ),
-            length => Some(format!("is {length} bytes of JSON; the limit is {MAX_PAYLOAD_BYTES}")),
-        };
-        if let Some(flaw) = flaw {
-            return Err(Error::Invalid(format!("the signal's payload {flaw}")));
-        }
+        let payload = payload_json(payload)?;
         let key = key.map_or_else(|| hash(&write_id), |key| hash(&(name, key)))?;
         Ok(Self { position: 0, name: name.to_owned(), key, write_id, payload: Some(payload) })
     }

@@ -12,8 +12,8 @@ use serde::Serialize;
 
 use super::sharing::AgentTransaction;
 use crate::Wait;
-use crate::model::body::to_json;
 use crate::model::event::status_update;
+use crate::model::readback::{self, Flaw};
 use crate::model::wait::WakeTime;
 
 /// What a [`DurableAgent`](crate::DurableAgent) returns.
@@ -27,7 +27,13 @@ pub type Steps = BoxStream<'static, Result<Step, A2AError>>;
 pub struct Step(pub(super) StepKind);
 
 /// An agent's state, as JSON.
-pub(super) type StateJson = crate::Result<String>;
+pub(super) type StateJson = Result<String, Flaw>;
+
+pub(super) fn state_json(state: &impl Serialize) -> StateJson {
+    // serde's message is left out, since it could quote the state to a client.
+    let json = serde_json::to_string(state).map_err(|_| Flaw::NotJson)?;
+    readback::check(state).map(|()| json)
+}
 
 pub(super) enum StepKind {
     Event(StreamResponse),
@@ -116,14 +122,19 @@ impl Step {
     /// committed, and is given `state` if its turn is resumed.
     ///
     /// No client sees it. A state that is [too large](crate::ResumeOptions::max_checkpoint_bytes),
-    /// or cannot be written as JSON, fails the task. With resuming off, the step does nothing.
+    /// holds NaN or infinity, or nests over 127 deep fails the task, as does one that cannot be written as
+    /// JSON. With resuming off, the step does nothing.
     pub fn checkpoint(state: &impl Serialize) -> Self {
-        Self(StepKind::Checkpoint(to_json(state)))
+        Self(StepKind::Checkpoint(state_json(state)))
     }
 
     /// Saves `state` as a checkpoint, and executes the agent again after `time`.
     pub fn sleep(time: Duration, state: &impl Serialize) -> Self {
-        Self(StepKind::Sleep { until: WakeTime::After(time), signal: None, state: to_json(state) })
+        Self(StepKind::Sleep {
+            until: WakeTime::After(time),
+            signal: None,
+            state: state_json(state),
+        })
     }
 
     /// As [`Self::sleep`], until a time on the database's clock. It takes `chrono`'s and `time`'s too.
@@ -131,7 +142,7 @@ impl Step {
         Self(StepKind::Sleep {
             until: WakeTime::At(time.into()),
             signal: None,
-            state: to_json(state),
+            state: state_json(state),
         })
     }
 
@@ -144,7 +155,7 @@ impl Step {
         state: &impl Serialize,
     ) -> Self {
         let until = time_limit.into().map_or(WakeTime::Never, WakeTime::After);
-        Self(StepKind::Sleep { until, signal: Some(signal.into()), state: to_json(state) })
+        Self(StepKind::Sleep { until, signal: Some(signal.into()), state: state_json(state) })
     }
 
     /// Takes the task back to its last checkpoint, and executes the agent again after `delay`. Only

@@ -10,8 +10,8 @@ use super::agent::DurableAgent;
 use super::context::{RunContext, RunMemory};
 use super::request::RequestInfo;
 use super::step::{Step, StepKind, Steps};
-use crate::model::body::to_json;
 use crate::model::row::TaskRow;
+use crate::model::signal::payload_json;
 use crate::{Error, Result, SqlTaskStore};
 
 /// One task's run, for [an agent's unit tests](crate::manual::waiting#testing-an-agent).
@@ -75,9 +75,9 @@ impl TestRun {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] unless that step waits for this name, and the payload can be written as JSON.
+    /// [`Error::Invalid`] unless that step waits for this name, and a store would take the payload.
     pub fn signal(&mut self, name: &str, payload: &impl Serialize) -> Result<()> {
-        let payload = to_json(payload)?;
+        let payload = payload_json(payload)?;
         if self.awaited.take_if(|awaited| awaited == name).is_none() {
             return Err(Error::Invalid(format!("the run does not wait for the signal {name:?}")));
         }

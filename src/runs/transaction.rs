@@ -12,10 +12,9 @@ use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 
 use super::sharing::{AgentTransaction, Grant, GrantRequest};
-use super::step::{Step, StepKind};
+use super::step::{Step, StepKind, state_json};
 use crate::db::queries::{runs, tasks};
 use crate::db::{Backend, Backoff, Database, Dialect, Lent, PoolPermit, timed_out};
-use crate::model::body::to_json;
 use crate::model::write::{Outcome, Write};
 use crate::{Error, InTransaction, Result, SqlTaskStore};
 
@@ -41,7 +40,7 @@ impl<DB: Backend> RunTransaction<DB> {
     /// If the commit fails, the agent is stopped. Its turn is resumed from the last checkpoint that
     /// the database has, which counts as an attempt. With resuming off, its task fails.
     pub fn commit(self, state: &impl Serialize) -> Step {
-        Step(StepKind::Commit(Box::new(self), to_json(state)))
+        Step(StepKind::Commit(Box::new(self), state_json(state)))
     }
 }
 

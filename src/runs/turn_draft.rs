@@ -364,8 +364,7 @@ impl TurnDraft {
                 return Ok(());
             }
             Ok(state) => format!("is {} bytes, over the limit of {limit}", state.len()),
-            // serde's message is left out, since it could quote the state to a client.
-            Err(_) => "cannot be written as JSON".to_owned(),
+            Err(flaw) => flaw.to_string(),
         };
         Err(Rejection::Refused(Error::Invalid(format!("the agent's checkpoint {reason}"))).into())
     }

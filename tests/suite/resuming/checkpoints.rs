@@ -3,7 +3,7 @@
 use a2a::SendMessageRequest;
 use a2a::TaskState::*;
 use a2a_server::{RequestHandler, ServiceParams};
-use a2a_sql_store::{ExportFormat, ResumeOptions, SqlTaskStore};
+use a2a_sql_store::{ExportFormat, ResumeOptions, SqlTaskStore, Step};
 use serde_json::json;
 
 use super::puppet::Call;
@@ -16,6 +16,7 @@ on_both!(
     a_resumed_run_gets_its_request_and_only_the_allowed_headers,
     headers_too_large_to_store_refuse_the_message,
     a_checkpoint_over_the_limit_fails_the_task,
+    a_checkpoint_that_would_not_read_back_fails_the_task_at_once,
     a_checkpoint_counts_toward_the_bytes_of_its_commit,
     a_checkpoint_reaches_no_client_and_goes_with_the_answer,
     a_checkpoint_of_another_type_is_an_error_that_does_not_quote_it,
@@ -132,6 +133,22 @@ async fn a_checkpoint_over_the_limit_fails_the_task(db: &Db) {
     assert_eq!(server.failure(call.id()).await.unwrap(), "agent-error");
     assert!(call.is_stopped());
     assert_eq!(db.rows_in("a2a_jobs").await, 0);
+}
+
+async fn a_checkpoint_that_would_not_read_back_fails_the_task_at_once(db: &Db) {
+    let mut server = Server::start(db).await;
+    let deep = (0..128).fold(json!(0), |inner, _| json!([inner]));
+    for (step, cause) in [
+        (Step::checkpoint(&("best score", f64::NEG_INFINITY)), "holds NaN or infinity"),
+        (Step::sleep(PATIENCE, &Some(f32::NAN)), "holds NaN or infinity"),
+        (Step::wait_for("go", None, &deep), "is nested too deeply"),
+    ] {
+        let call = server.work("hello").await;
+        call.step(step).await;
+        assert_eq!(server.failure(call.id()).await.unwrap(), "agent-error");
+        let record = server.store.record(call.id()).await.unwrap().unwrap();
+        assert_mentions(record.last_error.unwrap(), cause);
+    }
 }
 
 /// The same count bounds the write queue and each batch.

@@ -194,6 +194,7 @@ async fn signals_are_limited_in_size_and_number(db: &Db) {
     ] {
         assert_mentions(store.signal_once("many", name, &payload, key).await.unwrap_err(), cause);
     }
+    assert_mentions(store.signal("many", "go", &f64::NAN).await.unwrap_err(), "holds NaN");
     let payload = "x".repeat((1 << 20) - 2);
     for _ in 0..16 {
         store.signal("large", "go", &payload).await.unwrap();
