@@ -205,6 +205,21 @@ impl Error {
         Self::Corrupt { id, reason }
     }
 
+    /// serde's own message for a value of the wrong shape quotes it, and a task's text may be in no log.
+    pub(crate) fn undecodable(
+        id: &str,
+        failure: impl fmt::Display,
+        cause: &serde_json::Error,
+    ) -> Self {
+        match cause.is_data() {
+            true => Self::corrupt(
+                id,
+                format_args!("{failure}: an unexpected value near byte {}", cause.column()),
+            ),
+            false => Self::corrupt(id, format_args!("{failure}: {cause}")),
+        }
+    }
+
     /// The database's own failure, if that is what this is.
     pub(crate) fn cause(&self) -> Option<&DatabaseError> {
         match self {

@@ -49,7 +49,7 @@ pub(crate) struct LogRow {
 
 impl LogRow {
     pub fn entries(self, task: &TaskRow) -> Result<impl Iterator<Item = Entry>> {
-        let damaged = |cause| Error::corrupt(&task.id, cause);
+        let damaged = |cause| Error::undecodable(&task.id, "its events do not decode", &cause);
         let (Span { first, last }, json) = (self.span, self.events.as_deref().unwrap_or("null"));
         let events = match self.is_shared {
             true => serde_json::from_str::<PackedEvents>(json)

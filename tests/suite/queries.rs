@@ -16,6 +16,7 @@ on_both!(
     a_summary_needs_no_artifacts,
     a_damaged_task_is_an_error_and_never_a_gap,
     verify_names_each_kind_of_damage,
+    damage_is_named_without_quoting_the_task,
 );
 
 async fn page_count_stream_and_summaries_agree_on_every_mix_of_filters(db: &Db) {
@@ -134,6 +135,24 @@ async fn a_damaged_task_is_an_error_and_never_a_gap(db: &Db) {
 
     db.store().await.put(working("b")).await.unwrap();
     assert_verifies(&store).await;
+}
+
+/// The error goes to logs and into a delivery's row, where nothing is encrypted.
+async fn damage_is_named_without_quoting_the_task(db: &Db) {
+    for damage in
+        ["a2a_task_bodies SET status", "a2a_task_changes SET history", "a2a_task_changes SET event"]
+    {
+        db.store().await.put(working("t")).await.unwrap();
+        let version = db.store().await.record("t").await.unwrap().unwrap().stored.version;
+        db.store().await.append_message("t", message("m")).await.unwrap();
+        db.execute(&format!("UPDATE {damage} = '\"private words\"'")).await;
+        let store = db.store().await;
+        let watched = async { store.watch_from("t", version).await?.next().await.transpose() };
+        let error = store.record("t").await.err().or(watched.await.err()).unwrap();
+        assert!(matches!(error, Error::Corrupt { .. }), "{error:?}");
+        assert!(!format!("{error:?}").contains("private"), "{error}");
+        store.delete("t").await.unwrap();
+    }
 }
 
 async fn verify_names_each_kind_of_damage(db: &Db) {

@@ -147,13 +147,13 @@ fn parse<T: DeserializeOwned>(
     };
     let parsed = serde_json::from_str(&vault.open(RowName::Body.place(id, name), stored)?);
     let damaged =
-        |cause| Error::corrupt(id, format_args!("its {name} column does not decode: {cause}"));
+        |cause| Error::undecodable(id, format_args!("its {name} column does not decode"), &cause);
     parsed.map(Some).map_err(damaged)
 }
 
 fn parse_changes<'a, T: Deserialize<'a>>(id: &str, json: &'a str) -> Result<Vec<T>> {
     serde_json::from_str(json)
-        .map_err(|cause| Error::corrupt(id, format_args!("its changes do not decode: {cause}")))
+        .map_err(|cause| Error::undecodable(id, "its changes do not decode", &cause))
 }
 
 /// The joined changes, with each sealed value replaced by its text.
