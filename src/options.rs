@@ -56,6 +56,8 @@ pub(crate) struct Settings {
     pub has_max_connections: bool,
     pub has_connect_timeout: bool,
     pub schema: Option<String>,
+    /// An import's source has no option `schema`, so its URL's parameter of that name stands in.
+    pub is_source: bool,
     pub relaxed_durability: bool,
     pub listen: bool,
     pub migrate: bool,
@@ -82,6 +84,7 @@ impl Default for StoreOptions {
                 has_max_connections: false,
                 has_connect_timeout: false,
                 schema: None,
+                is_source: false,
                 relaxed_durability: false,
                 listen: true,
                 migrate: true,

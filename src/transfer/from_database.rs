@@ -34,7 +34,7 @@ impl SqlTaskStore {
         self.traced("import", async {
             let importer = Importer::new(self, options, progress)?;
             let mut settings = self.shared.options.for_reading().settings;
-            settings.schema = None;
+            (settings.schema, settings.is_source) = (None, true);
             let url = without_driver(url);
             let source = match db::open::driver(&url, &mut settings).await {
                 Err(Error::Schema(_)) => {

@@ -82,6 +82,9 @@ pub(super) fn parse(text: &str, settings: &mut Settings) -> Result<Servers> {
     let tls = Tls::read(&parameters, &mut refusals);
     take_limits(&parameters, settings, &mut refusals);
     let schema = parameters.get("schema");
+    if settings.is_source {
+        settings.schema = schema.map(|given| given.value.clone());
+    }
     if let Some((given, option)) =
         schema.zip(settings.schema.as_ref()).filter(|it| it.0.value != *it.1)
     {

@@ -4,7 +4,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use a2a_server::TaskStore;
-use a2a_sql_store::{Error, SqlTaskStore, StoreOptions};
+use a2a_sql_store::{Error, ImportOptions, SqlTaskStore, StoreOptions};
 
 use super::*;
 use crate::cli;
@@ -14,6 +14,7 @@ on_postgres!(
     what_asks_for_nothing_more_connects,
     providers_urls_connect_as_they_are_or_as_corrected,
     a_urls_schema_never_hides_or_reaches_other_tasks,
+    an_import_reads_the_schema_that_its_sources_url_names,
     a_rotated_password_file_is_read_for_the_next_connection,
     a_urls_limits_are_the_stores,
 );
@@ -134,6 +135,17 @@ async fn a_urls_schema_never_hides_or_reaches_other_tasks(db: &Db) {
     assert_mentions(other.unwrap_err(), "staging");
     let store = StoreOptions::new().schema("staging").connect(&staging).await.unwrap();
     assert_eq!(all_tasks(&store).await, []);
+}
+
+async fn an_import_reads_the_schema_that_its_sources_url_names(db: &Db) {
+    db.store().await.create(working("production's")).await.unwrap();
+    let staging = url(db, "schema=staging");
+    let source = StoreOptions::new().schema("staging").connect(&staging).await.unwrap();
+    source.create(working("staging's")).await.unwrap();
+    let target = SqlTaskStore::connect("sqlite::memory:").await.unwrap();
+    let report = target.import_database(&staging, &ImportOptions::new(), |_| {}).await.unwrap();
+    assert_eq!(report.problem_count, 0);
+    assert_eq!(all_tasks(&target).await, all_tasks(&source).await);
 }
 
 async fn a_rotated_password_file_is_read_for_the_next_connection(db: &Db) {
