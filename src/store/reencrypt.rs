@@ -8,12 +8,13 @@ use super::keys::check_keys;
 use super::reseal::Resealer;
 use super::{Problem, SqlTaskStore};
 use crate::db::queries::heartbeats::HeartbeatRow;
-use crate::db::queries::resealing;
+use crate::db::queries::{listing, resealing};
 use crate::db::while_busy;
 use crate::error::{Error, Result};
+use crate::model::query::{Filter, Order};
 use crate::options::Key;
 
-const IDS_PER_SEARCH: usize = 256;
+const IDS_PER_SEARCH: i64 = 256;
 
 /// A group holds SQLite's write lock, or its tasks' rows, so it is kept short.
 const GROUP_BYTES: i64 = 2 << 20;
@@ -152,7 +153,9 @@ async fn make_pass(
     let (db, key) = (resealer.store.db(), resealer.key);
     let (mut last_id, mut seen, mut has_met_locks, mut is_key_listed) = (None, 0, false, false);
     loop {
-        let mut ids = resealing::next_ids(db, last_id.as_deref(), IDS_PER_SEARCH).await?;
+        let order = Order::IdAfter(last_id.as_deref());
+        let next = listing::keys(db, &Filter::default(), order, IDS_PER_SEARCH).await?;
+        let mut ids = Vec::from_iter(next.into_iter().map(|(id, _)| id));
         if ids.is_empty() {
             return Ok(has_met_locks);
         }

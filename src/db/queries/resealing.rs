@@ -116,18 +116,6 @@ pub(crate) struct Staleness {
     pub has_secrets: bool,
 }
 
-/// The ids of up to `limit` tasks, in order, that follow `after`.
-pub(crate) async fn next_ids(
-    mut db: impl Fetch,
-    after: Option<&str>,
-    limit: usize,
-) -> Result<Vec<String>> {
-    let past = if after.is_some() { ">" } else { ">=" };
-    let sql = format!("SELECT id FROM a2a_tasks WHERE id {past} $1 ORDER BY id LIMIT {limit}");
-    let rows = db.fetch(Sql::Built(&sql), &[Arg::Text(after.unwrap_or(""))]).await?;
-    rows.iter().map(|row| row.string(0)).collect()
-}
-
 /// One for each of the tasks that exists. Postgres reads only the start of each text.
 pub(crate) async fn staleness(
     mut db: impl Fetch,
