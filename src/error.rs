@@ -166,6 +166,11 @@ impl Error {
         matches!(self, Self::Unavailable(_) | Self::OutcomeUnknown { .. })
     }
 
+    /// Whether one task cannot be read, because it is damaged or its key is missing.
+    pub(crate) fn is_unreadable(&self) -> bool {
+        matches!(self, Self::Corrupt { .. } | Self::Key(_))
+    }
+
     /// A short, stable name for logs and metrics.
     pub(crate) fn label(&self) -> &'static str {
         match self {

@@ -167,17 +167,13 @@ impl<F: FnMut(Place<'_>, &str) -> Result<String>> Sealer<'_, F> {
             self.replace(RowName::Signal(key), [("payload", payload.as_mut())])?;
         }
         // A plain hash of a message would confirm a guess at its words.
-        if let Some(ReceiptEdit::Put { receipt, .. }) = receipt {
-            self.replace(
-                RowName::Receipt(&receipt.key),
-                [("content", Some(&mut receipt.content))],
-            )?;
-        }
-        for receipt in restored.iter_mut().flat_map(|restored| &mut restored.receipts) {
-            self.replace(
-                RowName::Receipt(&receipt.key),
-                [("content", Some(&mut receipt.content))],
-            )?;
+        let new_receipt = match receipt {
+            Some(ReceiptEdit::Put { receipt, .. }) => Some((&receipt.key, &mut receipt.content)),
+            _ => None,
+        };
+        let restored = restored.iter_mut().flat_map(|restored| &mut restored.receipts);
+        for (key, content) in restored.map(|it| (&it.key, &mut it.content)).chain(new_receipt) {
+            self.replace(RowName::Receipt(key), [("content", Some(content))])?;
         }
         run.as_mut().map_or(Ok(()), |edit| self.replace(RowName::Job, job_texts(edit)))
     }

@@ -117,7 +117,7 @@ impl Recovery {
         if fate::has_been_unreadable_too_long(&run) {
             match self.fail(stored, &run.agent, because(Reason::Unreadable)).await {
                 // A task that cannot be read cannot be failed either.
-                Err(Error::Corrupt { .. } | Error::Key(_)) => {}
+                Err(error) if error.is_unreadable() => {}
                 failed => return failed,
             }
         }

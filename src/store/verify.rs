@@ -169,7 +169,7 @@ impl SqlTaskStore {
             }
             if stored.row.lease_token.is_some() || with_jobs.contains(id) {
                 match check_job(snapshot, &stored.row).await {
-                    Err(damage @ (Error::Corrupt { .. } | Error::Key(_))) => {
+                    Err(damage) if damage.is_unreadable() => {
                         report.add(Problem::from_error(None, damage))
                     }
                     checked => checked?,

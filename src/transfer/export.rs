@@ -89,7 +89,7 @@ impl Records {
                     records.push(Ok(record));
                     records.extend(damage.map(Err));
                 }
-                Err(error @ (Error::Corrupt { .. } | Error::Key(_))) => records.push(Err(error)),
+                Err(error) if error.is_unreadable() => records.push(Err(error)),
                 Err(error) => return Err(error),
             }
         }

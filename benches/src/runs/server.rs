@@ -41,8 +41,7 @@ impl Variant {
                 let keys = a2a_sql_store::KeyRing::new("2027", [7; 32])?;
                 let store =
                     SqlTaskStore::options().keys(keys).encrypt_tasks(true).connect(url).await?;
-                let handler = ReplicaHandler::durable_builder(agent, store.clone()).build();
-                Server { handler: Arc::new(handler), store: Some(store) }
+                Server::on_store(agent, store, |it| it)
             }
             Self::PlainStore => {
                 let store = SqlTaskStore::connect(url).await?;
@@ -63,9 +62,16 @@ impl Server {
         url: &str,
         configure: impl FnOnce(ReplicaHandlerBuilder) -> ReplicaHandlerBuilder,
     ) -> Result<Self> {
-        let store = SqlTaskStore::connect(url).await?;
+        Ok(Self::on_store(agent, SqlTaskStore::connect(url).await?, configure))
+    }
+
+    fn on_store(
+        agent: Agent,
+        store: SqlTaskStore,
+        configure: impl FnOnce(ReplicaHandlerBuilder) -> ReplicaHandlerBuilder,
+    ) -> Self {
         let handler = configure(ReplicaHandler::durable_builder(agent, store.clone())).build();
-        Ok(Self { handler: Arc::new(handler), store: Some(store) })
+        Self { handler: Arc::new(handler), store: Some(store) }
     }
 
     pub async fn stop(self) {

@@ -196,8 +196,7 @@ pub async fn reencrypt(store: &SqlTaskStore, json: bool) -> Outcome {
     }
     let (tasks, configs) =
         (counted(report.tasks, "task"), counted(report.push_configs, "push config"));
-    let verdict = "
-The database needs no old key now. Backups from before still do";
+    let verdict = "\nThe database needs no old key now. Backups from before still do";
     let text = format!(
         "Encrypted {tasks} and {configs}{}",
         if report.old_keys_may_go() { verdict } else { "" }
