@@ -2,6 +2,8 @@
 
 mod plans;
 mod queue_plans;
+#[cfg(feature = "encryption")]
+mod resealing_plans;
 
 use std::collections::BTreeMap;
 
