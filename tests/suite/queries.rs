@@ -2,7 +2,7 @@
 
 use a2a::TaskState;
 use a2a_server::PushConfigStore;
-use a2a_sql_store::{Error, MAX_KEY_BYTES, TaskQuery};
+use a2a_sql_store::{Error, MAX_KEY_BYTES, Submission, TaskQuery};
 use futures::StreamExt;
 use serde_json::json;
 
@@ -139,19 +139,24 @@ async fn a_damaged_task_is_an_error_and_never_a_gap(db: &Db) {
 
 /// The error goes to logs and into a delivery's row, where nothing is encrypted.
 async fn damage_is_named_without_quoting_the_task(db: &Db) {
-    for damage in
-        ["a2a_task_bodies SET status", "a2a_task_changes SET history", "a2a_task_changes SET event"]
-    {
-        db.store().await.put(working("t")).await.unwrap();
-        let version = db.store().await.record("t").await.unwrap().unwrap().stored.version;
-        db.store().await.append_message("t", message("m")).await.unwrap();
-        db.execute(&format!("UPDATE {damage} = '\"private words\"'")).await;
-        let store = db.store().await;
-        let watched = async { store.watch_from("t", version).await?.next().await.transpose() };
-        let error = store.record("t").await.err().or(watched.await.err()).unwrap();
+    let store = db.store().await;
+    let damage = async |column| db.execute(&format!("UPDATE {column} = '\"private words\"'")).await;
+    let mut errors = Vec::new();
+    for column in ["a2a_task_bodies SET status", "a2a_task_changes SET history"] {
+        store.put(working("t")).await.unwrap();
+        store.append_message("t", message("m")).await.unwrap();
+        damage(column).await;
+        errors.push(store.record("t").await.unwrap_err());
+        store.delete("t").await.unwrap();
+    }
+    let id = &store.submit(Submission::text("hello")).await.unwrap().id;
+    store.cancel(id).await.unwrap();
+    damage("a2a_task_changes SET event").await;
+    let mut events = db.store().await.watch_from(id, 1).await.unwrap();
+    errors.push(events.next().await.unwrap().unwrap_err());
+    for error in errors {
         assert!(matches!(error, Error::Corrupt { .. }), "{error:?}");
         assert!(!format!("{error:?}").contains("private"), "{error}");
-        store.delete("t").await.unwrap();
     }
 }
 
