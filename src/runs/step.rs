@@ -123,7 +123,9 @@ impl Step {
     ///
     /// No client sees it. A state that is [too large](crate::ResumeOptions::max_checkpoint_bytes),
     /// holds NaN or infinity, or nests over 127 deep fails the task, as does one that cannot be written as
-    /// JSON. With resuming off, the step does nothing.
+    /// JSON. To check that, `state` is serialized twice. The inside of a `RawValue` is not checked.
+    ///
+    /// With resuming off, the step does nothing.
     pub fn checkpoint(state: &impl Serialize) -> Self {
         Self(StepKind::Checkpoint(state_json(state)))
     }

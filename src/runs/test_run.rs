@@ -50,13 +50,18 @@ impl TestRun {
     }
 
     /// Takes a step that the agent has yielded. A wait is then over, as if its time had come.
-    pub fn record(&mut self, step: &Step) {
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if its state [would not read back](Step::checkpoint), which fails a real task.
+    pub fn record(&mut self, step: &Step) -> Result<()> {
         let memory = &mut self.memory;
         match &step.0 {
             StepKind::Checkpoint(state)
             | StepKind::Commit(_, state)
             | StepKind::Sleep { state, .. } => {
-                let state = state.as_deref().ok().map(Arc::from);
+                let refused = |flaw| Error::Invalid(format!("the agent's checkpoint {flaw}"));
+                let state = Some(Arc::from(state.as_deref().map_err(refused)?));
                 if state != memory.checkpoint || step.as_wait().is_some() {
                     memory.retries = 0;
                 }
@@ -69,6 +74,7 @@ impl TestRun {
             StepKind::Sleep { signal, .. } => signal.clone(),
             _ => None,
         };
+        Ok(())
     }
 
     /// Ends the last step's wait with a signal, and not by its time limit.

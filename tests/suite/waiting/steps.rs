@@ -57,12 +57,13 @@ async fn a_test_run_follows_its_steps_as_a_real_one_does() {
     assert_eq!((retry.as_wait(), retry.as_event()), (Some(Wait::Retry("busy".into())), None));
     assert_eq!(Step::completed().as_event().and_then(state_of), Some(Completed));
 
-    run.record(&wait);
+    run.record(&wait).unwrap();
     assert_mentions(run.signal("typo", &"no").unwrap_err(), "does not wait for");
     run.signal("go", &"yes").unwrap();
-    run.record(&retry);
+    run.record(&retry).unwrap();
     assert_eq!(seen(&run), r#"hello ["waiting", "yes", ""] 1"#);
-    run.record(&Step::checkpoint(&"saved"));
+    run.record(&Step::checkpoint(&"saved")).unwrap();
+    assert_mentions(run.record(&Step::checkpoint(&f64::NAN)).unwrap_err(), "holds NaN");
     assert_eq!(seen(&run), r#"hello ["saved", "", ""] 0"#);
     run.answer("yes");
     assert_eq!(seen(&run), r#"yes ["", "", "saved"] 0"#);
