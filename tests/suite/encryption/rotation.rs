@@ -1,7 +1,8 @@
 //! `reencrypt`, while servers run.
 
+use a2a::CancelTaskRequest;
 use a2a::TaskState::*;
-use a2a_server::PushConfigStore;
+use a2a_server::{PushConfigStore, RequestHandler};
 use a2a_sql_store::{Error, ExportFormat};
 use futures::FutureExt;
 use serde_json::json;
@@ -12,6 +13,7 @@ use super::*;
 on_both!(
     it_converts_what_was_written_in_the_clear,
     it_rotates_every_text_and_then_the_old_key_may_go,
+    it_rotates_a_cancel_that_the_agent_has_yet_to_hear,
     it_can_be_dropped_and_leaves_what_it_cannot_read,
     it_waits_for_replicas_and_changes_no_run,
 );
@@ -44,6 +46,28 @@ async fn it_rotates_every_text_and_then_the_old_key_may_go(db: &Db) {
     assert_eq!((report.tasks, report.old_keys_may_go()), (5, true));
     assert!(!String::from_utf8_lossy(&at_rest(db)).contains("sealed:old"));
     assert_all_goes_on(replica(encrypting(db, new()).await).await).await;
+}
+
+async fn it_rotates_a_cancel_that_the_agent_has_yet_to_hear(db: &Db) {
+    let old_and_new = || old().with_old_key("new", [2; 32]).unwrap();
+    let mut near = replica(encrypting(db, old_and_new()).await).await;
+    let far = replica(encrypting(db, old_and_new()).await).await;
+    let (call, why) = (near.work("hello").await, json!({"why": WORD}));
+    near.crash().await;
+    let request = CancelTaskRequest {
+        id: call.id().to_owned(),
+        metadata: from_json(why.clone()),
+        tenant: None,
+    };
+    far.handler.cancel_task(&Default::default(), request).await.unwrap();
+    far.crash().await;
+    assert_eq!(db.rows_in("a2a_jobs WHERE cancel LIKE '%sealed:old%'").await, 1);
+
+    assert_eq!(with_keys(db, new_and_old()).await.reencrypt(|_| {}).await.unwrap().tasks, 1);
+    // As when the dead replica's lease has run out.
+    db.execute("UPDATE a2a_jobs SET replica_id = NULL").await;
+    let mut next = replica(encrypting(db, new()).await).await;
+    assert_eq!(next.assert_told(call.id(), None).await.metadata, from_json(why));
 }
 
 async fn it_can_be_dropped_and_leaves_what_it_cannot_read(db: &Db) {
