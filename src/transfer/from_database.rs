@@ -17,9 +17,9 @@ impl SqlTaskStore {
     /// Imports from the database at `url`, which it only reads, from one snapshot.
     ///
     /// The source may be another of this store's, in which case nothing is lost and its runs go on
-    /// here, or the official
-    /// Python or JavaScript SDK's, with its owners and push configs. SQLAlchemy's URLs, such as
-    /// `postgresql+asyncpg://`, work too. Otherwise it behaves as [`Self::import`].
+    /// here, or the official Python or JavaScript SDK's, with its owners and push configs. SQLAlchemy's
+    /// URLs, such as `postgresql+asyncpg://`, work too, and `?schema=NAME` picks a Postgres schema.
+    /// Otherwise it behaves as [`Self::import`].
     ///
     /// # Errors
     ///
