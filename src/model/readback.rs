@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 127;
 
 /// Why a program's own value cannot be stored. Each text finishes a sentence about it, and quotes none of it.
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
-pub(crate) enum Flaw {
+pub(crate) enum Unfit {
     #[error("cannot be written as JSON")]
     NotJson,
     #[error("holds NaN or infinity, which JSON has no number for")]
@@ -20,13 +20,13 @@ pub(crate) enum Flaw {
     TooDeep,
 }
 
-impl ser::Error for Flaw {
+impl ser::Error for Unfit {
     fn custom<T: Display>(_: T) -> Self {
         Self::NotJson
     }
 }
 
-pub(crate) fn check(value: &impl Serialize) -> Result<(), Flaw> {
+pub(crate) fn check(value: &impl Serialize) -> Result<(), Unfit> {
     value.serialize(Depth(0))
 }
 
@@ -35,15 +35,15 @@ pub(crate) fn check(value: &impl Serialize) -> Result<(), Flaw> {
 struct Depth(usize);
 
 impl Depth {
-    fn down(self, levels: usize) -> Result<Self, Flaw> {
-        Some(Self(self.0 + levels)).filter(|depth| depth.0 <= MAX_DEPTH).ok_or(Flaw::TooDeep)
+    fn down(self, levels: usize) -> Result<Self, Unfit> {
+        Some(Self(self.0 + levels)).filter(|depth| depth.0 <= MAX_DEPTH).ok_or(Unfit::TooDeep)
     }
 }
 
 /// Methods that ignore their arguments.
 macro_rules! methods {
     ($self:ident: $($name:ident($($argument:ty),*) -> $output:ty = $body:expr;)*) => {
-        $(fn $name($self, $(_: $argument),*) -> Result<$output, Flaw> {
+        $(fn $name($self, $(_: $argument),*) -> Result<$output, Unfit> {
             $body
         })*
     };
@@ -51,7 +51,7 @@ macro_rules! methods {
 
 impl Serializer for Depth {
     type Ok = ();
-    type Error = Flaw;
+    type Error = Unfit;
     type SerializeSeq = Self;
     type SerializeTuple = Self;
     type SerializeTupleStruct = Self;
@@ -89,15 +89,15 @@ impl Serializer for Depth {
         serialize_struct_variant(&'static str, u32, &'static str, usize) -> Self = self.down(2);
     }
 
-    fn serialize_f32(self, number: f32) -> Result<(), Flaw> {
+    fn serialize_f32(self, number: f32) -> Result<(), Unfit> {
         self.serialize_f64(number.into())
     }
 
-    fn serialize_f64(self, number: f64) -> Result<(), Flaw> {
-        number.is_finite().then_some(()).ok_or(Flaw::NotFinite)
+    fn serialize_f64(self, number: f64) -> Result<(), Unfit> {
+        number.is_finite().then_some(()).ok_or(Unfit::NotFinite)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Flaw> {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Unfit> {
         value.serialize(self)
     }
 
@@ -105,7 +105,7 @@ impl Serializer for Depth {
         self,
         _: &'static str,
         value: &T,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), Unfit> {
         value.serialize(self)
     }
 
@@ -115,7 +115,7 @@ impl Serializer for Depth {
         _: u32,
         _: &'static str,
         value: &T,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), Unfit> {
         value.serialize(self.down(1)?)
     }
 }
@@ -125,13 +125,13 @@ macro_rules! containers {
     ($($kind:ident: $($name:ident($($key:ty)?)),*;)*) => {
         $(impl ser::$kind for Depth {
             type Ok = ();
-            type Error = Flaw;
+            type Error = Unfit;
 
-            $(fn $name<T: Serialize + ?Sized>(&mut self, $(_: $key,)? value: &T) -> Result<(), Flaw> {
+            $(fn $name<T: Serialize + ?Sized>(&mut self, $(_: $key,)? value: &T) -> Result<(), Unfit> {
                 value.serialize(*self)
             })*
 
-            fn end(self) -> Result<(), Flaw> {
+            fn end(self) -> Result<(), Unfit> {
                 Ok(())
             }
         })*

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::sharing::AgentTransaction;
 use crate::Wait;
 use crate::model::event::status_update;
-use crate::model::readback::{self, Flaw};
+use crate::model::readback::{self, Unfit};
 use crate::model::wait::WakeTime;
 
 /// What a [`DurableAgent`](crate::DurableAgent) returns.
@@ -27,11 +27,11 @@ pub type Steps = BoxStream<'static, Result<Step, A2AError>>;
 pub struct Step(pub(super) StepKind);
 
 /// An agent's state, as JSON.
-pub(super) type StateJson = Result<String, Flaw>;
+pub(super) type StateJson = Result<String, Unfit>;
 
 pub(super) fn state_json(state: &impl Serialize) -> StateJson {
     // serde's message is left out, since it could quote the state to a client.
-    let json = serde_json::to_string(state).map_err(|_| Flaw::NotJson)?;
+    let json = serde_json::to_string(state).map_err(|_| Unfit::NotJson)?;
     readback::check(state).map(|()| json)
 }
 
