@@ -26,8 +26,6 @@ async fn a_deploy_hands_each_run_over_at_a_checkpoint(db: &Db) {
             tool_calls += 1;
             pause(100).await;
             call.save(&tool_calls.to_string()).await;
-            // The test hears that a stream was dropped a moment before it counts as stopped.
-            pause(10).await;
         }
         (call.id(), tool_calls.to_string())
     });

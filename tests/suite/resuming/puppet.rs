@@ -26,11 +26,16 @@ impl DurableAgent for Puppet {
         context: ExecutorContext,
         run: RunContext,
     ) -> BoxStream<'static, Result<Step, A2AError>> {
-        let (steps, mut given) = mpsc::unbounded_channel();
+        let (steps, given) = mpsc::unbounded_channel();
         let _ = self.calls.send(Call { context, run, steps });
         Box::pin(async_stream::stream! {
-            while let Some((step, _until_polled_again)) = given.recv().await {
+            // It is dropped after `given`, so that a test which it wakes finds the call stopped.
+            let mut until_polled_again = None;
+            let mut given = given;
+            while let Some((step, done)) = given.recv().await {
+                until_polled_again.replace(done);
                 yield step;
+                until_polled_again.take();
             }
         })
     }

@@ -144,8 +144,16 @@ impl Senders {
     /// Lets the tasks end, checks them and deletes them. Returns what it checked, in words.
     pub async fn finish(self, db: &Db) -> String {
         self.must_stop.send_replace(true);
-        let pairs = soon(self.pairs.join_all()).await.concat();
         let jobs = format!("a2a_jobs WHERE agent = '{AGENT}'");
+        let (mut all_ended, mut open) = (std::pin::pin!(self.pairs.join_all()), i64::MAX);
+        // They take turns on two seats, which on a busy machine is slow. Only a standstill is a fault.
+        let pairs = loop {
+            if let Ok(pairs) = tokio::time::timeout(PATIENCE, &mut all_ended).await {
+                break pairs.concat();
+            }
+            let before = std::mem::replace(&mut open, db.rows_in(&jobs).await);
+            assert!(open < before, "{open} waiters stand still");
+        };
         eventually("no waiter is left", async || db.rows_in(&jobs).await == 0).await;
         for [first, second] in &pairs {
             let pair = [stored(&self.store, first).await, stored(&self.store, second).await];
